@@ -1,0 +1,11 @@
+import pytest
+import torch
+
+import samplewise as sw
+
+
+@pytest.fixture(autouse=True)
+def _fresh_process():
+    """Each test starts seeded, on one CPU thread, as the processes that tests start do."""
+    torch.set_num_threads(1)
+    sw.setup(0, device="cpu")

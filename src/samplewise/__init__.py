@@ -1,0 +1,118 @@
+"""A PyTorch training engine that gives the same run however it is split or interrupted."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from samplewise.clock import Clock, Span
+    from samplewise.data.batches import Batches
+    from samplewise.data.examples import pad
+    from samplewise.data.streams import Streams
+    from samplewise.engine.callbacks import Callback, EarlyStopping, Every, Histograms, Plateau
+    from samplewise.engine.means import Mean, derived, f1, mean, perplexity
+    from samplewise.engine.objective import with_counts
+    from samplewise.engine.phase import Phase
+    from samplewise.engine.recipe import PredictOptions, Run, Settings
+    from samplewise.engine.trainer import Trainer
+    from samplewise.errors import Interrupted, RunError, SamplewiseWarning, UserError
+    from samplewise.learners.clipping import GlobalNorm, TensorNorm, Value
+    from samplewise.learners.learner import Learner
+    from samplewise.learners.schedules import (
+        Schedule,
+        constant,
+        cosine,
+        exponential,
+        inverse_sqrt,
+        inverse_time,
+        linear,
+        piecewise,
+        step_decay,
+    )
+    from samplewise.learners.units import half_life, per_sample
+    from samplewise.parallel.all_reduce import AllReduce
+    from samplewise.parallel.block_momentum import BlockMomentum
+    from samplewise.parallel.process import setup
+    from samplewise.runs.weights import load_weights
+
+__all__ = [
+    "AllReduce",
+    "Batches",
+    "BlockMomentum",
+    "Callback",
+    "Clock",
+    "EarlyStopping",
+    "Every",
+    "GlobalNorm",
+    "Histograms",
+    "Interrupted",
+    "Learner",
+    "Mean",
+    "Phase",
+    "Plateau",
+    "PredictOptions",
+    "Run",
+    "RunError",
+    "SamplewiseWarning",
+    "Schedule",
+    "Settings",
+    "Span",
+    "Streams",
+    "TensorNorm",
+    "Trainer",
+    "UserError",
+    "Value",
+    "constant",
+    "cosine",
+    "derived",
+    "exponential",
+    "f1",
+    "half_life",
+    "inverse_sqrt",
+    "inverse_time",
+    "linear",
+    "load_weights",
+    "mean",
+    "pad",
+    "per_sample",
+    "perplexity",
+    "piecewise",
+    "setup",
+    "step_decay",
+    "with_counts",
+]
+
+# Imported on first use, so that `samplewise --help` does not wait for torch.
+_MODULES = (
+    "clock",
+    "errors",
+    "parallel.process",
+    "parallel.all_reduce",
+    "parallel.block_momentum",
+    "runs.weights",
+    "data.batches",
+    "data.examples",
+    "data.streams",
+    "learners.clipping",
+    "learners.learner",
+    "learners.schedules",
+    "learners.units",
+    "engine.callbacks",
+    "engine.means",
+    "engine.objective",
+    "engine.phase",
+    "engine.recipe",
+    "engine.trainer",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in __all__:
+            for module in _MODULES:
+                members = vars(importlib.import_module(f"samplewise.{module}"))
+                if name in members:
+                    return globals().setdefault(name, members[name])
+        raise AttributeError(f"module 'samplewise' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,117 @@
+"""`train`, `eval` and `predict`: each gathers the settings, and calls the recipe."""
+
+import dataclasses
+import json
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import tyro
+
+from samplewise.cli import config
+from samplewise.cli.loading import load_recipe, part_of
+from samplewise.engine.recipe import PredictOptions, Run, Settings
+from samplewise.errors import UserError
+from samplewise.parallel.process import choose_device, current_workers, setup
+from samplewise.runs.logs import as_json
+from samplewise.runs.weights import listing
+
+_CONFIG = "config.toml"
+
+
+def train(target: str, folder: Path | None, config_file: Path | None, flags: list[str]) -> int:
+    recipe = load_recipe(target)
+    name = str(Path(target).resolve()) if target.endswith(".py") else target
+    folder = folder or Path("runs", Path(target).stem)
+    given: dict[str, Any] = {}
+    if config_file is not None:
+        table = config.read_toml(config_file)
+        _check_recipe(table.get("recipe", name), name, config_file)
+        given = config.values_from(table, recipe.Settings, config_file)
+
+    def settings_over(saved: dict[str, Any]) -> Any:
+        return config.parse_flags(recipe.Settings, saved | given, flags, f"samplewise train {target}")
+
+    def open_folder() -> tuple[dict[str, Any], bool]:
+        return _saved_values(folder, name, recipe), any(folder.glob("checkpoints/step-*"))
+
+    # The device decides how the workers join, and only the leader is sure to see the run folder.
+    setup(device=choose_device(settings_over(open_folder()[0]).device))
+    saved, resumes = current_workers().from_leader(open_folder)
+    settings = settings_over(saved)
+    if resumes:
+        _check_unchanged(recipe.Settings(**saved), settings, folder, "or choose another folder with --run")
+    run = Run(settings, folder, resumes=resumes, documents={_CONFIG: config.to_toml(name, settings)})
+    part_of(recipe, "train", "a function train(run)")(run)
+    return 0
+
+
+def evaluate(folder: Path, recipe_file: str | None, as_one_object: bool, flags: list[str]) -> int:
+    recipe, saved = _open_run(folder, recipe_file)
+    settings = config.parse_flags(recipe.Settings, saved, flags, f"samplewise eval {folder}")
+    _check_unchanged(recipe.Settings(**saved), settings, folder, "since the model was trained with them")
+    run = Run(settings, folder)
+    returned = part_of(recipe, "evaluate", "a function evaluate(run) that returns metrics")(run)
+    metrics = {name: float(value) for name, value in returned.items()}
+    if run.workers.is_leader:
+        width = max(map(len, metrics), default=0)
+        table = "\n".join(f"{name:{width}}  {value:.6g}" for name, value in metrics.items())
+        print(json.dumps(as_json(metrics)) if as_one_object else table)
+    return 0
+
+
+def predict(folder: Path, recipe_file: str | None, device: str | None, flags: list[str]) -> int:
+    recipe, saved = _open_run(folder, recipe_file)
+    base = getattr(recipe, "PredictOptions", PredictOptions)
+    inputs: Any = ("inputs", tyro.conf.Positional[list[str]], dataclasses.field(default_factory=list))
+    kind = dataclasses.make_dataclass(
+        "Options", [inputs], bases=(base,), namespace={"__doc__": base.__doc__}, frozen=True
+    )
+    options: Any = config.parse_flags(kind, {}, flags, f"samplewise predict {folder}")
+    run = Run(recipe.Settings(**saved | {"device": device}), folder)
+    return part_of(recipe, "predict", "a function predict(run, options)")(run, options) or 0
+
+
+def _saved_values(folder: Path, name: str, recipe: ModuleType) -> dict[str, Any]:
+    path = folder / _CONFIG
+    if not path.is_file():
+        if any(folder.glob("checkpoints/step-*")):
+            raise UserError(
+                f"{folder} holds checkpoints but no {_CONFIG}; restore it, or choose another folder with --run"
+            )
+        return {}
+    table = config.read_toml(path)
+    if "recipe" not in table:
+        raise UserError(f"{path} is no run's {_CONFIG}, and would be replaced; choose another folder with --run")
+    _check_recipe(table["recipe"], name, path)
+    return config.values_from(table, recipe.Settings, path) | {"device": None}
+
+
+def _open_run(folder: Path, recipe_file: str | None) -> tuple[ModuleType, dict[str, Any]]:
+    path = folder / _CONFIG
+    if not path.is_file():
+        problem = f"has no {_CONFIG}" if folder.is_dir() else "is no folder"
+        raise UserError(f"{folder} {problem}; give the folder that 'samplewise train' wrote")
+    table = config.read_toml(path)
+    name = recipe_file or table.get("recipe")
+    if not isinstance(name, str):
+        raise UserError(f"{path} names no recipe; give the folder that 'samplewise train' wrote")
+    # A run folder is data. It may name a recipe file that the user has, but never bring code of its own.
+    if recipe_file is None and name.endswith(".py"):
+        file = Path(name)
+        if not file.is_absolute() or file.resolve().is_relative_to(folder.resolve()):
+            raise UserError(f"{path} asks to run the code in {name}; if you trust that file, pass it with --recipe")
+    recipe = load_recipe(name)
+    return recipe, config.values_from(table, recipe.Settings, path) | {"device": None}
+
+
+def _check_recipe(found: object, wanted: str, path: Path) -> None:
+    if Path(str(found)).name != Path(wanted).name:  # a user's file may have moved
+        raise UserError(f"{path} belongs to the recipe {found!r}, not {wanted!r}; choose another file or run folder")
+
+
+def _check_unchanged(saved: Settings, given: Settings, folder: Path, remedy: str) -> None:
+    if changed := config.fixed_differences(saved, given):
+        raise UserError(
+            f"{folder} was trained with other settings:{listing(changed)}\nkeep them as they were, {remedy}"
+        )

@@ -1,0 +1,152 @@
+"""A recipe's settings, from `config.toml` and from flags."""
+
+import dataclasses
+import tomllib
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli_w
+import tyro
+
+from samplewise.engine.recipe import Settings
+from samplewise.errors import UserError, suggest
+from samplewise.formats.text import read_text
+
+T = TypeVar("T")
+
+# These change how a run is computed, or how long, and not what it is.
+_MAY_CHANGE = ("until", "batch", "micro_batch", "validate_every", "checkpoint_every", "device", "compile")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, normalize=False))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(
+            f"{path} is not valid TOML: {error}; write lines such as batch = 64 and until = '3 epochs'"
+        ) from error
+
+
+def values_from(table: Mapping[str, Any], kind: type, path: Path) -> dict[str, Any]:
+    """Check a TOML table against a settings class, and return its values in that class's types."""
+    hints, values = _hints(kind), {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_")
+        if name == "recipe":
+            continue
+        if name in ("run", "workers", "config") and name not in hints:
+            raise UserError(f"{path}: {key!r} is no setting of a recipe; pass --{name} on the command line")
+        if name not in hints:
+            raise UserError(f"{path}: there is no setting {key!r}; {suggest(name, hints)}")
+        if name in values:
+            raise UserError(f"{path}: the setting {name!r} stands twice, in two spellings; remove one")
+        try:
+            values[name] = _convert(value, hints[name], path.parent)
+        except TypeError as error:
+            raise UserError(f"{path}: {key} = {value!r} has the wrong type; give {_describe(hints[name])}") from error
+    return values
+
+
+def parse_flags(kind: type[T], values: Mapping[str, Any], flags: Sequence[str], program: str) -> T:
+    """Return `kind` with `values` in place of its defaults, and the flags in place of those."""
+    names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    known = [f"--{name.replace('_', '-')}" for name in names]
+    for word in flags:
+        flag = word.partition("=")[0].replace("_", "-")
+        if (
+            flag.startswith("--")
+            and flag not in ("--", "--help", *known)
+            and flag.replace("--no-", "--", 1) not in known
+        ):
+            raise UserError(f"there is no setting {flag}; {suggest(flag, [*known, '--run', '--workers', '--config'])}")
+    # Settings check themselves when built, but only the final combination of values has to be valid.
+    unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda self: None, "__doc__": kind.__doc__})
+    defaults = _with_missing(unchecked, values)
+    parsed = tyro.cli(unchecked, default=defaults, args=flags, prog=program) if flags else unchecked(**values)
+    return kind(**{name: getattr(parsed, name) for name in names})
+
+
+def to_toml(recipe: str, settings: Settings) -> str:
+    table: dict[str, Any] = {"recipe": recipe}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if value is not None or field.default is not None:
+            table[field.name] = _plain(value)
+    return tomli_w.dumps(table)
+
+
+def fixed_differences(saved: Settings, given: Settings) -> dict[str, str]:
+    """Say which of the settings that define a run differ. Data may move, and are checked by their contents."""
+    free = (*_MAY_CHANGE, *given.may_change)
+    return {
+        f"--{name.replace('_', '-')}": f"{getattr(saved, name)!r} in the run, {getattr(given, name)!r} here"
+        for name, hint in _hints(type(given)).items()
+        if name not in free and not _holds_paths(hint) and getattr(saved, name) != getattr(given, name)
+    }
+
+
+def _with_missing(kind: Any, values: Mapping[str, Any]) -> Any:
+    for field in dataclasses.fields(kind):
+        if field.default is field.default_factory is dataclasses.MISSING and field.name not in values:
+            raise UserError(f"the setting {field.name!r} has no default; give it one in the recipe")
+    return kind(**values)
+
+
+def _hints(kind: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(kind)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
+def _holds_paths(hint: Any) -> bool:
+    return hint is Path or any(map(_holds_paths, typing.get_args(hint)))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return "None" if value is None else str(value.resolve()) if isinstance(value, Path) else value
+
+
+def _convert(value: Any, hint: Any, folder: Path) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        if value == "None" and types.NoneType in arguments:  # TOML has no null
+            return None
+        for argument in arguments:
+            try:
+                return _convert(value, argument, folder)
+            except TypeError:
+                continue
+    elif origin is typing.Literal and value in arguments:
+        return value
+    elif origin in (tuple, list) and isinstance(value, list):
+        kinds = arguments[:1] * len(value) if origin is list or arguments[-1] is ... else arguments
+        if len(kinds) == len(value):
+            return origin(_convert(item, kind, folder) for item, kind in zip(value, kinds, strict=True))
+    elif hint is Path and isinstance(value, str):
+        path = Path(value).expanduser()
+        return folder / path if not path.exists() and (folder / path).exists() else path
+    elif type(value) is hint or (hint is float and type(value) is int):
+        return hint(value)
+    raise TypeError(hint)
+
+
+def _describe(hint: Any) -> str:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Literal:
+        return "one of " + ", ".join(map(repr, arguments))
+    if origin in (tuple, list):
+        return f"a list in brackets, each item {_describe(arguments[0])}"
+    if arguments:
+        return " or ".join(_describe(argument) for argument in arguments if argument is not types.NoneType)
+    names = {
+        int: "a whole number",
+        float: "a number",
+        bool: "true or false",
+        str: "text in quotes",
+        Path: "a path in quotes",
+    }
+    return names.get(hint, str(hint))

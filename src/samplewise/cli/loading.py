@@ -1,0 +1,45 @@
+"""Finding a recipe: one of ours by name, or a user's file."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from samplewise.engine.recipe import Settings
+from samplewise.errors import UserError, suggest
+from samplewise.recipes import CATALOG
+
+
+def load_recipe(name: str) -> ModuleType:
+    if name.endswith(".py"):
+        recipe = _load_file(Path(name))
+    elif name in CATALOG:
+        recipe = importlib.import_module(f"samplewise.recipes.{name.replace('-', '_')}")
+    else:
+        raise UserError(f"there is no recipe {name!r}; {suggest(name, CATALOG)}")
+    settings = part_of(recipe, "Settings", "a dataclass that extends sw.Settings")
+    if not (isinstance(settings, type) and issubclass(settings, Settings) and "__dataclass_fields__" in vars(settings)):
+        raise UserError(f"{recipe.__file__}: Settings must extend sw.Settings, under @dataclass(frozen=True)")
+    return recipe
+
+
+def part_of(recipe: ModuleType, name: str, form: str) -> Any:
+    if not hasattr(recipe, name):
+        raise UserError(f"{recipe.__file__} has no {name!r}; define it as {form}")
+    return getattr(recipe, name)
+
+
+def _load_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UserError(f"the recipe file {path} does not exist; check the path, or give its new one with --recipe")
+    spec = importlib.util.spec_from_file_location(f"samplewise_recipe_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))  # as `python FILE.py` does, so that it finds its neighbours
+    try:
+        spec.loader.exec_module(module)
+    except SyntaxError as error:
+        raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}; correct the file") from error
+    return module

@@ -1,0 +1,129 @@
+"""`samplewise`: the commands, and how a mistake ends."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from samplewise.cli import launch
+from samplewise.errors import RunError, SamplewiseWarning, UserError, suggest
+from samplewise.recipes import CATALOG
+
+_COMMANDS = {
+    "recipes": ("", "list the recipes"),
+    "train": ("RECIPE|FILE.py [--data PATH] [--run DIR] [--until SPAN] ...", "train, or resume a run"),
+    "eval": ("RUN [--data PATH] [--json]", "score a run's best checkpoint on the test split"),
+    "predict": ("RUN [INPUT ...] [--out PATH]", "apply a run's best checkpoint"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see '{self.prog} --help'")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status: 2 for a user's mistake, 1 for a run that failed."""
+    with warnings.catch_warnings():
+        warnings.showwarning = _plain_warnings(warnings.showwarning)
+        warnings.simplefilter("always", SamplewiseWarning)
+        try:
+            return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        except UserError as error:
+            return launch.fail(str(error), 2)
+        except RunError as error:
+            return launch.fail(str(error), 1)
+        except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except OSError as error:
+            if error.filename is None:
+                raise
+            return launch.fail(f"{error.filename}: {error.strerror}; check the path and its permissions", 2)
+        except KeyboardInterrupt:
+            return 130
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(_overview())
+        return 0
+    if arguments[0] == "--version":
+        from importlib.metadata import version
+
+        print("samplewise", version("samplewise"))
+        return 0
+    command, *rest = arguments
+    if command not in _COMMANDS:
+        raise UserError(f"there is no command {command!r}; {suggest(command, _COMMANDS)}")
+    if command == "recipes":
+        print("\n".join(f"{name:16}{purpose}" for name, purpose in CATALOG.items()))
+        return 0
+
+    parser = _parser(command)
+    # The target comes first, because only the recipe knows which of the other words are flags' values.
+    if not rest or rest[0].startswith("-"):
+        if {"-h", "--help"} & set(rest):
+            parser.print_help()
+            return 0
+        parser.error(f"name the {'recipe' if command == 'train' else 'run folder'} right after {command!r}")
+    target = rest[0]
+    options, flags = parser.parse_known_args(rest[1:])
+    if wants_help := bool({"-h", "--help"} & set(flags)):
+        parser.print_help()
+    if command == "train" and target not in CATALOG and not target.endswith(".py"):
+        raise UserError(f"there is no recipe {target!r}; {suggest(target, CATALOG)}")
+    workers = getattr(options, "workers", 1)
+    if workers < 1:
+        raise UserError(f"--workers={workers} is no number of workers; give 1 or more")
+    if workers > 1 and not wants_help and not launch.is_worker():
+        return launch.launch(workers, arguments)
+
+    from samplewise.cli import commands
+
+    if command == "train":
+        return commands.train(target, options.run, options.config, flags)
+    if command == "eval":
+        return commands.evaluate(Path(target), options.recipe, options.json, flags)
+    return commands.predict(Path(target), options.recipe, options.device, flags)
+
+
+def _parser(command: str) -> _Parser:
+    usage, purpose = _COMMANDS[command]
+    parser = _Parser(
+        prog=f"samplewise {command}",
+        usage=f"%(prog)s {usage}",
+        description=f"{purpose.capitalize()}. Add --help after the {usage.split()[0]} for the recipe's own options.",
+        add_help=False,
+        allow_abbrev=False,
+    )
+    if command == "train":
+        parser.add_argument("--run", type=Path, metavar="DIR", help="the run folder (default: runs/RECIPE)")
+        parser.add_argument("--config", type=Path, metavar="FILE.toml", help="settings, which flags override")
+    else:
+        parser.add_argument("--recipe", metavar="FILE.py", help="where the run's own recipe file now lies")
+    if command == "predict":
+        parser.add_argument("--device", help="cpu or cuda (default: a GPU if there is one)")
+    else:
+        parser.add_argument("--workers", type=int, default=1, metavar="N", help="processes on this machine")
+    if command == "eval":
+        parser.add_argument("--json", action="store_true", help="print one flat JSON object of metrics")
+    return parser
+
+
+def _overview() -> str:
+    lines = [f"  {name} {usage}\n      {purpose}" for name, (usage, purpose) in _COMMANDS.items()]
+    return "\n".join(["usage: samplewise COMMAND ...", "", *lines, "", "Each command takes --help."])
+
+
+def _plain_warnings(show: Any) -> Any:
+    def show_ours_plainly(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if not issubclass(category, SamplewiseWarning):
+            show(message, category, *place)
+        elif os.environ.get("RANK", "0") == "0":
+            print(f"samplewise: warning: {message}", file=sys.stderr)
+
+    return show_ours_plainly

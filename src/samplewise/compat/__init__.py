@@ -1,0 +1,1 @@
+"""The vocabulary and numbers of CNTK and TF-Slim, as factories of the public objects."""

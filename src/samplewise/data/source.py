@@ -1,0 +1,92 @@
+"""What the trainer needs of any kind of data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from samplewise.clock import Clock
+from samplewise.errors import UserError
+from samplewise.parallel.workers import Workers
+
+
+class Position(NamedTuple):
+    """Where training stands in the data. With the seed, it determines every later batch."""
+
+    epoch: int
+    offset: int
+    """How much of this epoch is done: examples, or time steps of a stream, or batches of an iterable."""
+    workers: int
+    """How many workers began the run. A batch with no micro-batch size stays cut in that many."""
+    cut: Sequence[int] = ()
+    """The sizes that this epoch's order depends on. They hold until the epoch ends."""
+
+
+class MicroBatch(NamedTuple):
+    number: int
+    """Its place in the batch. Worker `number % workers` takes it."""
+    examples: int
+    data: Any
+
+
+class Share(NamedTuple):
+    """One worker's part of one batch."""
+
+    micro_batches: list[MicroBatch]
+    position: Position
+    """The position after this batch."""
+    epochs: float
+    """The clock's epochs after this batch."""
+    indices: Any = None
+    """The whole batch's examples, for error messages."""
+    starts_pass: bool = False
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Who is reading."""
+
+    seed: int
+    workers: Workers
+    device: torch.device
+
+    def takes(self, number: int) -> bool:
+        return number % self.workers.count == self.workers.rank
+
+
+class Source(ABC):
+    carries_state = False
+    """Whether a micro-batch continues the one of the same number in the batch before."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Say what the data are, as far as a position depends on it."""
+
+    @abstractmethod
+    def for_training(self, start: Position, reader: Reader, clock: Callable[[], Clock]) -> Generator[Share, None, None]:
+        """Yield this worker's share of each batch from `start` on, epoch after epoch."""
+
+    @abstractmethod
+    def in_order(self, reader: Reader) -> Generator[tuple[int, MicroBatch], None, None]:
+        """Yield this worker's micro-batches of one unshuffled pass, each with its place in the pass."""
+
+
+def cut(total: int, size: int, start: int = 0) -> list[int]:
+    """Return the edges of pieces of `size`. A lone left-over joins its neighbour: BatchNorm cannot train on it.
+
+    >>> cut(10, 4), cut(9, 4)
+    ([0, 4, 8, 10], [0, 4, 9])
+    """
+    edges = [*range(start, total, size), total]
+    if len(edges) > 2 and size > 1 and total - edges[-2] == 1:
+        del edges[-2]
+    return edges
+
+
+def check_size(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise UserError(f"{name}={value!r} is no size; give a whole number of 1 or more")
+    return int(value)

@@ -1,0 +1,1 @@
+"""The trainer: objectives, the update, phases, evaluation and the loop."""

@@ -1,0 +1,78 @@
+"""Replaying a whole batch's forward and backward pass as one CUDA graph."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samplewise.engine.accumulation import Accumulated, Accumulation, Work
+from samplewise.engine.context import Context
+from samplewise.errors import UserError
+from samplewise.tensors import map_tensors, tensors_in
+
+# Libraries choose their algorithms and allocate their work space in the first few calls.
+_EAGER_RUNS = 3
+# Each graph keeps its own activations, so data of ever-changing shapes must not get one each.
+_MOST_GRAPHS = 4
+
+
+class _Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    gradients: list[Tensor | None]
+    result: Accumulated
+
+
+class Graphs:
+    """Stands in for `Accumulation.whole`. Batches of a shape that has recurred are replayed; others run as usual."""
+
+    def __init__(self, context: Context, accumulation: Accumulation) -> None:
+        self._context = context
+        self._accumulation = accumulation
+        self._seen: Counter[Hashable] = Counter()
+        self._captured: dict[Hashable, _Captured] = {}
+        self._setting: Hashable = None
+
+    def __call__(self, work: Work, parameters: Sequence[Tensor]) -> Accumulated:
+        setting = (self._context.precision.scale, *[(p.data_ptr(), p.requires_grad) for p in parameters])
+        if setting != self._setting:
+            self._setting = setting
+            self._seen.clear()
+            self._captured.clear()
+        (micro_batch,) = work.micro_batches
+        # The text of the batch without its values also tells apart any plain Python values in it.
+        key = repr(map_tensors(lambda tensor: (tuple(tensor.shape), tensor.dtype), micro_batch.data))
+        if key not in self._captured:
+            if len(self._captured) >= _MOST_GRAPHS or self._seen[key] < _EAGER_RUNS:
+                if len(self._seen) < 1000:
+                    self._seen[key] += 1
+                return self._accumulation.whole(work)
+            self._captured[key] = self._capture(work, parameters)
+        graph, inputs, gradients, result = self._captured[key]
+        for static, tensor in zip(inputs, tensors_in(micro_batch.data), strict=True):
+            static.copy_(tensor)
+        self._accumulation.reseed(micro_batch, work)  # a replay reads the generator's seed afresh
+        graph.replay()
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        return result
+
+    def _capture(self, work: Work, parameters: Sequence[Tensor]) -> _Captured:
+        (micro_batch,) = work.micro_batches
+        data: Any = map_tensors(Tensor.clone, micro_batch.data)
+        graph, buffers = torch.cuda.CUDAGraph(), self._context.buffers.current()
+        try:
+            # A checkpoint or a loader may use CUDA in another thread meanwhile.
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                result = self._accumulation.differentiate(micro_batch._replace(data=data), work)
+        except RuntimeError as error:
+            raise UserError(
+                f"compile='graphs' cannot capture this objective ({str(error.__context__ or error).splitlines()[0]}); "
+                "it must not read values on the host, as .item() and indexing by a mask do: "
+                "use sw.mean(values, mask=...), or leave compile off"
+            ) from error
+        if any(old is not new for old, new in zip(buffers, self._context.buffers.current(), strict=True)):
+            raise UserError("compile='graphs' cannot replay a module that assigns a new buffer; change it in place")
+        return _Captured(graph, tensors_in(data), [parameter.grad for parameter in parameters], result)

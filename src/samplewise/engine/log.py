@@ -1,0 +1,63 @@
+"""What a run tells its user: `trainer.log`."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samplewise.engine.stepper import Stepper
+from samplewise.errors import UserError
+from samplewise.runs.folder import RunFolder
+from samplewise.runs.logs import Logs
+from samplewise.runs.progress import Progress
+
+
+class Log:
+    """Writes at the current step. Any worker may call it; only the leader's calls have an effect."""
+
+    def __init__(self, stepper: Stepper, folder: RunFolder | None) -> None:
+        leads = stepper.context.workers.is_leader
+        self.progress = Progress(enabled=leads)
+        self._stepper = stepper
+        self._folder = folder if leads else None
+
+    def scalars(
+        self, metrics: Mapping[str, float], *, split: str = "train", timing: Mapping[str, float] | None = None
+    ) -> None:
+        """Add a line to `metrics.jsonl`, and points to TensorBoard. `timing` is for what a rerun would change."""
+        if (logs := self._logs()) is not None:
+            logs.scalars(
+                self._stepper.clock,
+                split,
+                {name: float(value) for name, value in metrics.items()},
+                timing or {},
+            )
+
+    def print(self, line: str) -> None:
+        """Print to standard error, above the progress bar."""
+        self.progress.print(line)
+
+    def text(self, name: str, text: str) -> None:
+        """Print `text`, and keep it in TensorBoard."""
+        self.print(text)
+        if (logs := self._logs()) is not None:
+            logs.text(self._stepper.clock, name, text)
+
+    def image(self, name: str, pixels: Tensor | np.ndarray) -> None:
+        """Log an image of shape [height, width] or [1 or 3, height, width]: uint8, or floats from 0 to 1."""
+        image = torch.as_tensor(pixels).detach().cpu()
+        if image.ndim != 2 and not (image.ndim == 3 and len(image) in (1, 3)):
+            raise UserError(f"the image {name!r} has shape {list(image.shape)}; give [1 or 3, height, width]")
+        if (logs := self._logs()) is not None:
+            if image.dtype is not torch.uint8:
+                image = (image.float().clamp(0, 1) * 255).round().to(torch.uint8)
+            logs.image(self._stepper.clock, name, image.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
+
+    def histogram(self, name: str, values: Tensor) -> None:
+        if (logs := self._logs()) is not None:
+            dense = values.coalesce().values() if values.is_sparse else values
+            logs.histogram(self._stepper.clock, name, dense.detach().flatten().float().cpu().numpy())
+
+    def _logs(self) -> Logs | None:
+        return None if self._folder is None else self._folder.hold()

@@ -1,0 +1,293 @@
+"""The loop around the steps: when to report, validate, call back, save and stop."""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from samplewise import seeds
+from samplewise.clock import Clock, Span, parse_limits
+from samplewise.data.source import Position, Reader, Source
+from samplewise.engine import votes as vote
+from samplewise.engine.callbacks import Callback
+from samplewise.engine.reports import Reports
+from samplewise.engine.saving import Saver
+from samplewise.engine.stepper import Stepper
+from samplewise.errors import Interrupted, UserError, warn
+from samplewise.runs.progress import describe
+
+if TYPE_CHECKING:
+    from samplewise.engine.trainer import Trainer
+
+_REDRAW_SECONDS = 0.2
+
+
+class Loop:
+    """One call of `fit` or `rounds`. Every decision follows from the clock or the votes, which all workers share."""
+
+    def __init__(
+        self,
+        trainer: "Trainer",
+        stepper: Stepper,
+        saver: Saver,
+        reports: Reports,
+        until: str | Span,
+        checkpoint_every: str | Span,
+        callbacks: Sequence[Callback],
+    ) -> None:
+        for callback in callbacks:
+            if not isinstance(callback, Callback):
+                raise UserError(f"{callback!r} is no callback; write sw.Every('100 steps', function)")
+        self._trainer, self._stepper, self._saver, self._reports = trainer, stepper, saver, reports
+        self._standing, self._workers = saver.standing, stepper.context.workers
+        self._limits = parse_limits(until)
+        self._clock_limits = [limit for limit in self._limits if limit.unit != "seconds"]
+        self._time_limit = min(
+            (limit.amount for limit in self._limits if limit.unit == "seconds"), default=float("inf")
+        )
+        self._save_every = Span.parse(checkpoint_every, "checkpoint_every", zero=False)
+        self._callbacks = _by_name(callbacks)
+        self._periodic = [
+            (Span.parse(callback.every, "every", wall_time=False, zero=False), callback)
+            for callback in callbacks
+            if callback.every is not None
+        ]
+        self._validation: Source | None = None
+        self._validate_every = Span(1, "epochs")
+        self._signals = vote.Signals()
+        self._is_best = False
+        self._started = self._saved_at = self._drawn_at = perf_counter()
+        self._seconds_before = self._standing.seconds
+        self._talked = self._workers.seconds
+        self.ending: str | None = None
+        """The status that the loop will end with, once that is decided."""
+
+    def validate_on(self, validation: Source, every: Span) -> None:
+        self._validation, self._validate_every = validation, every
+
+    def fit(self, source: Source, start: Position) -> None:
+        stepper, standing, context = self._stepper, self._standing, self._stepper.context
+        if self._has_ended():
+            return
+        shares = source.for_training(
+            start, Reader(context.seed, context.workers, context.device), lambda: stepper.clock
+        )
+        time = standing.time
+        with self._running(), closing(shares):
+            while self.ending is None:
+                asked = perf_counter()
+                share = next(shares, None)
+                if share is None:
+                    self._run_out_of_data()
+                    break
+                loaded, before = perf_counter(), stepper.clock
+                if share.starts_pass or not source.carries_state:
+                    stepper.carried = {}
+                votes = stepper.step(
+                    share.micro_batches, epochs=share.epochs, votes=self._vote(loaded), indices=share.indices
+                )
+                standing.position = share.position
+                time["data"] += loaded - asked
+                time["compute"] += perf_counter() - loaded
+                self._after(before, votes, report=self._reports.every.crossed(before, stepper.clock))
+
+    def rounds(self) -> Iterator[Clock]:
+        if self._has_ended():
+            return
+        with self._running():
+            while self.ending is None:
+                before, started = self._stepper.clock, perf_counter()
+                yield before
+                self._standing.time["compute"] += perf_counter() - started
+                self._after(before, self._gather_votes(), report=False)
+
+    def _after(self, before: Clock, votes: int, report: bool) -> None:
+        clock = self._stepper.clock
+        if self._workers.count > 1:
+            talked, self._talked = self._workers.seconds - self._talked, self._workers.seconds
+            self._standing.time["communication"] += talked
+            self._standing.time["compute"] -= talked
+        self._decide_ending(votes)
+        if self.ending is not None:
+            self._stepper.end_blocks()
+        validates = self._validation is not None and self._validate_every.crossed(before, clock)
+        if report or validates:
+            self._reports.write()
+        if validates:
+            metrics = self._validate()
+            for callback in self._callbacks.values():
+                self._call_back(callback.on_validation, metrics)
+        for period, callback in self._periodic:
+            if period.crossed(before, clock):
+                self._call_back(callback.on_period)
+        if self.ending is None:
+            if votes & vote.SIGNALLED:
+                self._interrupt(votes)
+            by_clock = self._save_every.unit != "seconds" and self._save_every.crossed(before, clock)
+            if by_clock or votes & vote.SAVE or self._is_best:
+                self.save()
+        if perf_counter() - self._drawn_at > _REDRAW_SECONDS:
+            self._draw()
+        self._talked = self._workers.seconds
+
+    def _vote(self, now: float) -> int:
+        votes = self._signals.votes
+        if self._workers.is_leader:  # its stopwatch is the one that is saved
+            if self._seconds(now) >= self._time_limit:
+                votes |= vote.OUT_OF_TIME
+            if self._save_every.unit == "seconds" and now - self._saved_at >= self._save_every.amount:
+                votes |= vote.SAVE
+        return votes
+
+    def _gather_votes(self) -> int:
+        return functools.reduce(operator.or_, b"".join(self._workers.gather_bytes(bytes([self._vote(perf_counter())]))))
+
+    def _seconds(self, now: float) -> float:
+        return self._seconds_before + now - self._started
+
+    def _decide_ending(self, votes: int) -> None:
+        for limit in self._clock_limits:
+            if limit.reached(self._stepper.clock):
+                self.ending = "finished"
+        if votes & vote.OUT_OF_TIME:
+            self.ending = self.ending or "out of time"
+
+    def _has_ended(self) -> bool:
+        """Say whether there is nothing to do, so that running a finished run again changes nothing."""
+        standing, until = self._standing, " or ".join(map(str, self._limits))
+        spent = self._workers.gather(standing.seconds)[0]
+        self._decide_ending(vote.OUT_OF_TIME if spent >= self._time_limit else 0)
+        at_an_end = standing.ended_at == self._stepper.clock.steps
+        if at_an_end and standing.status == "stopped early" and standing.until == until:
+            self.ending = standing.status
+        if self.ending is None or not at_an_end:
+            standing.until = until
+            return False
+        if not self._saver.is_published():
+            self._saver.publish(self._saver.save())
+            self._saver.release()
+        self._trainer.log.print(
+            f"{standing.status} already, at {describe(self._stepper.clock, {})}; raise until to go on"
+        )
+        return True
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        saver, standing, log = self._saver, self._standing, self._trainer.log
+        for name, callback in self._callbacks.items():
+            if name in standing.callbacks:
+                callback.load_state_dict(standing.callbacks[name])
+        with self._signals.caught():
+            try:
+                saver.hold()
+                standing.status = "running"
+                if saver.folder is not None and self._workers.is_leader:
+                    saver.folder.write_summary(saver.summary())
+                self._announce()
+                yield
+                self._end()
+            finally:
+                log.progress.stop()
+                standing.callbacks = {name: callback.state_dict() for name, callback in self._callbacks.items()}
+                saver.release()
+            if (votes := self._gather_votes()) & vote.SIGNALLED:
+                raise Interrupted(vote.signal_number(votes))
+
+    def _announce(self) -> None:
+        context, clock, log = self._stepper.context, self._stepper.clock, self._trainer.log
+        parameters = list(context.model.parameters())
+        total, frozen = (
+            sum(p.numel() for p in group) for group in (parameters, [p for p in parameters if not p.requires_grad])
+        )
+        log.print(
+            f"{total:,} parameters{f' ({frozen:,} frozen)' if frozen else ''} on {context.device}"
+            + (f", {self._workers.count} workers" if self._workers.count > 1 else "")
+            + (f", going on from {describe(clock, {})}" if clock.steps else "")
+        )
+        log.progress.start(self._done())
+        self._reports.restart_timer()
+
+    def _end(self) -> None:
+        standing, clock = self._standing, self._stepper.clock
+        self._reports.write()
+        merged = self._stepper.end_blocks()
+        # This validation may be off the period, so callbacks do not see it: a higher `until` then changes nothing.
+        if self._validation is not None and (merged or standing.validated_at != clock.steps):
+            self._validate()
+        standing.status, standing.ended_at = self.ending or "finished", clock.steps
+        self.save(publish=True)
+        spent = sum(standing.time.values()) or 1.0
+        shares = ", ".join(f"{name} {seconds / spent:.0%}" for name, seconds in standing.time.items())
+        self._trainer.log.print(f"{standing.status} at {describe(clock, {})} after {standing.seconds:.1f} s: {shares}")
+
+    def _run_out_of_data(self) -> None:
+        self.ending = "out of data"
+        if self._workers.is_leader:
+            warn(
+                f"the data ran out at step {self._stepper.clock.steps:,}, before {self._standing.until}; "
+                "a generator can be read only once, so pass an object whose __iter__ starts anew"
+            )
+
+    def _interrupt(self, votes: int) -> None:
+        self._standing.status = "interrupted"
+        self.save(publish=True)
+        outcome = "saved; run the same command to go on" if self._saver.folder else "there is no run_dir to save in"
+        self._trainer.log.print(f"interrupted at {describe(self._stepper.clock, {})}: {outcome}")
+        raise Interrupted(vote.signal_number(votes))
+
+    def _validate(self) -> dict[str, float]:
+        standing, clock, started = self._standing, self._stepper.clock, perf_counter()
+        metrics = self._trainer.evaluate(self._validation)
+        goal = self._trainer.goal
+        cost = goal.cost(metrics)
+        if standing.best is None or standing.goal != str(goal) or cost < goal.cost(standing.best["metrics"]):
+            standing.goal, standing.best = str(goal), {"clock": clock._asdict(), "metrics": metrics}
+            self._is_best = True
+        standing.validation, standing.validated_at = metrics, clock.steps
+        self._trainer.log.scalars(metrics, split="validation")
+        self._trainer.log.print(f"validation  {describe(clock, metrics)}{'  (best)' if self._is_best else ''}")
+        standing.time["validation"] += perf_counter() - started
+        self._reports.restart_timer()
+        return metrics
+
+    def _call_back(self, method: Callable[..., None], *arguments: object) -> None:
+        context = self._stepper.context
+        with seeds.preserved(context.device):
+            seeds.reseed(seeds.derive(context.seed, seeds.Purpose.CALLBACK, self._stepper.clock.steps), context.device)
+            method(self._trainer, *arguments)
+
+    def save(self, *, publish: bool = False) -> None:
+        standing, started = self._standing, perf_counter()
+        standing.seconds = self._seconds(started)
+        standing.callbacks = {name: callback.state_dict() for name, callback in self._callbacks.items()}
+        checkpoint = self._saver.save(is_best=self._is_best)
+        if publish:
+            self._saver.publish(checkpoint)
+        self._is_best, self._saved_at = False, perf_counter()
+        standing.time["checkpoints"] += self._saved_at - started
+
+    def _done(self) -> float:
+        seconds = self._seconds(perf_counter())
+        return min(1.0, max(limit.fraction(self._stepper.clock, seconds) for limit in self._limits))
+
+    def _draw(self) -> None:
+        self._drawn_at = perf_counter()
+        if self._workers.is_leader:
+            status = describe(self._stepper.clock, self._reports.pending() or self._standing.training)
+            self._trainer.log.progress.show(self._done(), status)
+            if self._saver.folder is not None:
+                self._saver.folder.checkpoints.check()
+
+
+def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """Name callbacks by class, so that adding one of another class does not mix up their saved states."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for callback in callbacks:
+        kind = type(callback).__name__
+        named[f"{kind}{seen[kind]}"] = callback
+        seen[kind] += 1
+    return named

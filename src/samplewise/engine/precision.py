@@ -1,0 +1,56 @@
+"""Mixed precision, and the loss scale that fp16 needs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from samplewise.errors import UserError, suggest
+
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FIRST_SCALE = 2.0**16
+_LARGEST_SCALE = 2.0**24
+_GROWTH_UPDATES = 2000
+
+
+class Precision:
+    """With fp16, an update that overflows is computed again at half the scale, so no batch is lost to it."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        if name not in _DTYPES:
+            raise UserError(f"precision={name!r} is unknown; {suggest(str(name), _DTYPES)}")
+        self.is_scaled = name == "fp16"
+        self.scale = _FIRST_SCALE if self.is_scaled else 1.0
+        self._dtype = _DTYPES[name]
+        self._device = device
+        self._good_updates = 0
+
+    def autocast(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if self._dtype is None:
+            return function
+
+        def in_autocast(*arguments: Any, **keywords: Any) -> Any:
+            with torch.autocast(self._device.type, dtype=self._dtype):
+                return function(*arguments, **keywords)
+
+        return in_autocast
+
+    def back_off(self) -> bool:
+        """Halve the scale after an overflow. Return False if that cannot be the cure."""
+        if self.scale <= 1:
+            return False
+        self.scale, self._good_updates = self.scale / 2, 0
+        return True
+
+    def count_good_update(self) -> None:
+        if self.is_scaled:
+            self._good_updates += 1
+            if self._good_updates >= _GROWTH_UPDATES:
+                self.scale, self._good_updates = min(2 * self.scale, _LARGEST_SCALE), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.scale, "good_updates": self._good_updates} if self.is_scaled else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.is_scaled and state:
+            self.scale, self._good_updates = state["scale"], state["good_updates"]

@@ -1,0 +1,190 @@
+"""What a recipe is written against: its settings, and the run that the command line hands it."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from torch import nn
+
+from samplewise.clock import Span, parse_limits
+from samplewise.data.batches import Batches
+from samplewise.data.source import check_size
+from samplewise.engine.phase import Learners
+from samplewise.engine.trainer import Trainer
+from samplewise.errors import UserError
+from samplewise.parallel.process import check_seed, current_workers, setup
+from samplewise.runs.weights import listing, load_weights
+
+_FACTS = "facts.json"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The settings of every recipe. A subclass adds its own; each becomes a flag and a line of `config.toml`."""
+
+    may_change: ClassVar[tuple[str, ...]] = ()
+    """A recipe's own settings that may differ when a run is resumed or evaluated. Paths always may."""
+
+    data: Path | None = None
+    """Where the data lie."""
+    until: str | None = None
+    """When to stop, in total: '500 steps', '3 epochs or 15 min'. By default, at the end of the recipe's schedule."""
+    batch: int = 64
+    """Examples per update, over all workers."""
+    micro_batch: int | None = None
+    """Examples per forward pass. By default, a worker's share of the batch."""
+    seed: int = 0
+    """Fixes the first weights, the order of the data and every random draw."""
+    validate_every: str = "1 epoch"
+    """How often to validate."""
+    checkpoint_every: str = "5 min"
+    """How often to save."""
+    init_from: Path | None = None
+    """Start a new run from the weights of this one."""
+    device: str | None = None
+    """'cpu' or 'cuda'. By default, a GPU if there is one."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The precision of the forward pass."""
+    compile: Literal["off", "on", "graphs"] = "off"
+    """Use torch.compile, or CUDA graphs."""
+
+    def __post_init__(self) -> None:
+        if self.until is not None:
+            parse_limits(self.until, "--until")
+        Span.parse(self.validate_every, "--validate-every", wall_time=False, zero=False)
+        Span.parse(self.checkpoint_every, "--checkpoint-every", zero=False)
+        check_seed(self.seed)
+        self.check_sizes("batch", "micro_batch")
+
+    def check_sizes(self, *names: str) -> None:
+        """Refuse settings that are not whole numbers from 1 up, or tuples of them."""
+        for name in names:
+            value = getattr(self, name)
+            for size in () if value is None else value if isinstance(value, tuple) else (value,):
+                check_size(_flag(name), size)
+
+    def check_range(self, name: str, low: float, high: float = math.inf) -> None:
+        """Refuse a setting outside [low, high)."""
+        value = getattr(self, name)
+        if value is not None and not low <= value < high:
+            bounds = f"from {low} up" + (f" and below {high}" if high < math.inf else "")
+            raise UserError(f"{_flag(name)}={value!r} is out of range; give a number {bounds}")
+
+
+@dataclass(frozen=True)
+class PredictOptions:
+    """The arguments of `samplewise predict`. A recipe's subclass adds its own."""
+
+    inputs: list[str] = field(default_factory=list)
+    """What to predict on."""
+    out: Path | None = None
+    """Where to write the result."""
+
+
+S = TypeVar("S", bound=Settings)
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class Run(Generic[S]):
+    """A recipe's settings and folder. Nothing is written until training begins, so a mistake touches no run."""
+
+    def __init__(
+        self, settings: S, folder: Path, *, resumes: bool = True, documents: Mapping[str, str] | None = None
+    ) -> None:
+        self.settings = settings
+        self.folder = folder
+        self.device = setup(settings.seed, device=settings.device)
+        self.workers = current_workers()
+        self.facts: dict[str, Any] = self.workers.from_leader(self._read_facts) if resumes else {}
+        """What `remember` has stored."""
+        self._documents = dict(documents or {})
+
+    def remember(self, **facts: Any) -> None:
+        """Keep JSON data that evaluation and prediction need, such as class names or a vocabulary.
+
+        A resumed run whose facts differ is refused: its data have changed.
+        """
+        given = json.loads(json.dumps(facts))
+        changed = {
+            name: _difference(self.facts[name], value)
+            for name, value in given.items()
+            if name in self.facts and self.facts[name] != value
+        }
+        if changed:
+            raise UserError(
+                f"{self.folder} was trained on other data:{listing(changed)}\n"
+                "give it the same data, or choose another folder with --run"
+            )
+        self.facts |= given
+
+    def batches(self, data: Any, **options: Any) -> Batches:
+        """Return `Batches` of the sizes in the settings."""
+        size = None if options.get("total_length") else self.settings.batch
+        sizes: dict[str, Any] = {"size": size, "micro_size": self.settings.micro_batch}
+        return Batches(data, **sizes | options)
+
+    def trainer(
+        self,
+        model: nn.Module,
+        objective: Callable[..., Any] | None = None,
+        learner: Learners = (),
+        **options: Any,
+    ) -> Trainer:
+        """Return the `Trainer` of this run, resumed if the folder holds a checkpoint. Call `remember` first."""
+        settings = self.settings
+        compile: Any = {"off": False, "on": True, "graphs": "graphs"}[settings.compile]
+        trainer = Trainer(
+            model,
+            objective,
+            learner,
+            run_dir=self.folder,
+            precision=settings.precision,
+            compile=compile,
+            **options,
+        )
+        assert trainer.folder is not None
+        trainer.folder.documents = {_FACTS: json.dumps(self.facts, indent=1) + "\n"} | self._documents
+        if settings.init_from is not None and not trainer.resumed:
+            mismatches = load_weights(model, settings.init_from, strict=False)
+            outcome = "these keep their fresh values or are left out:" if mismatches else "all of them match"
+            trainer.log.print(
+                "\n  ".join([f"starting from the weights of {settings.init_from}; {outcome}", *mismatches])
+            )
+        return trainer
+
+    def fit(self, trainer: Trainer, data: Any, *, until: str | Span, **options: Any) -> dict[str, float]:
+        """Call `trainer.fit` with the periods in the settings. `until` applies if the settings have none."""
+        periods: dict[str, Any] = {
+            "validate_every": self.settings.validate_every,
+            "checkpoint_every": self.settings.checkpoint_every,
+        }
+        return trainer.fit(data, until=self.settings.until or until, **periods | options)
+
+    def load(self, model: Model) -> Model:
+        """Give `model` the run's best weights, and return it on the device, in eval mode."""
+        load_weights(model, self.folder)
+        return model.to(self.device).eval()
+
+    def _read_facts(self) -> dict[str, Any]:
+        path = self.folder / _FACTS
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(f"{path} cannot be read ({error}); restore it from a backup of the run") from error
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _difference(saved: Any, given: Any) -> str:
+    place = ""
+    if isinstance(saved, list) and isinstance(given, list) and len(saved) > 8:
+        if len(saved) != len(given):
+            return f"{len(saved)} items in the run, {len(given)} here"
+        index = next(index for index, pair in enumerate(zip(saved, given, strict=True)) if pair[0] != pair[1])
+        place, saved, given = f"item {index} is ", saved[index], given[index]
+    return f"{place}{saved!r:.100} in the run, {given!r:.100} here"

@@ -1,0 +1,34 @@
+"""Where a run stands, apart from its weights and its clock."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Standing:
+    """Every field is checkpointed under its own name."""
+
+    status: str = "running"
+    """Or: finished, out of time, stopped early, out of data, interrupted."""
+    until: str = ""
+    ended_at: int = -1
+    """The step at which a loop last reached its end."""
+
+    stage: int = 0
+    """How many times the script has gone on to other training data."""
+    data: str = ""
+    position: tuple[Any, ...] | None = None
+
+    validated_at: int = -1
+    validation: dict[str, float] = field(default_factory=dict)
+    training: dict[str, float] = field(default_factory=dict)
+    goal: str = ""
+    best: dict[str, Any] | None = None
+    """The clock and metrics of the best validation."""
+    best_checkpoint: str | None = None
+    callbacks: dict[str, Any] = field(default_factory=dict)
+
+    seconds: float = 0.0
+    time: dict[str, float] = field(
+        default_factory=lambda: dict.fromkeys(("data", "compute", "communication", "validation", "checkpoints"), 0.0)
+    )

@@ -1,0 +1,1 @@
+"""Readers and writers of data files. They know nothing of training."""

@@ -1,0 +1,47 @@
+"""Finding users' files."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from samplewise.errors import UserError, suggest
+
+_LITTER = {"__macosx", "thumbs.db", "desktop.ini"}
+
+
+def existing(path: Path | str) -> Path:
+    """Return `path`, or say that it is missing, and what lies beside it."""
+    path = Path(path)
+    if not path.exists():
+        cure = suggest(path.name, [each.name for each in entries(path.parent)]) if path.parent.is_dir() else ""
+        raise UserError(f"{path} does not exist; {cure if cure.startswith('did') else 'check the path'}")
+    return path
+
+
+def entries(folder: Path) -> list[Path]:
+    """Return what a folder holds, by name, without hidden files and what file managers leave behind."""
+    return sorted(
+        path for path in folder.iterdir() if not path.name.startswith(".") and path.name.lower() not in _LITTER
+    )
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """Return the first of `names` that is in `folder`, in any letter case."""
+    present = {path.name.lower(): path for path in entries(folder)}
+    return next((present[name.lower()] for name in names if name.lower() in present), None)
+
+
+def files_under(folder: Path) -> list[Path]:
+    return [file for path in entries(folder) for file in (files_under(path) if path.is_dir() else [path])]
+
+
+def expand(inputs: Iterable[Path | str], suffixes: Collection[str], kind: str) -> list[Path]:
+    """Return the files named, and those with one of the lower-case `suffixes` under the folders named."""
+    files = []
+    for path in map(existing, inputs):
+        found = [file for file in files_under(path) if file.suffix.lower() in suffixes] if path.is_dir() else [path]
+        if not found:
+            raise UserError(f"{path} holds no {kind} ({', '.join(sorted(suffixes))}); check the path")
+        files += found
+    if not files:
+        raise UserError(f"there is no input; name one or more {kind}, or folders of them")
+    return files

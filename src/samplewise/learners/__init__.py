@@ -1,0 +1,1 @@
+"""Optimizers and what drives them: schedules, units and clipping."""

@@ -1,0 +1,65 @@
+"""Ways to bound the whole batch's mean gradient."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from samplewise import torch_private
+from samplewise.errors import UserError
+
+# As in `torch.nn.utils.clip_grad_norm_`, so that a ported loop ends with the same weights.
+_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class _Limit:
+    limit: float
+
+    def __post_init__(self) -> None:
+        if not self.limit > 0:
+            raise UserError(f"{self} would erase the gradient; give a limit above 0, or clip=None")
+
+
+class GlobalNorm(_Limit):
+    """Scale all gradients together, so that their joint 2-norm is at most `limit`."""
+
+    def factor(self, norm: float) -> float:
+        return min(1.0, self.limit / (norm + _EPSILON))
+
+
+class TensorNorm(_Limit):
+    """Scale each gradient by itself, so that its 2-norm is at most `limit`."""
+
+    def __call__(self, gradients: list[Tensor]) -> None:
+        if math.isfinite(self.limit):
+            values = stored_values(gradients)
+            factors = [(self.limit / (norm + _EPSILON)).clamp_(max=1.0) for norm in torch_private.norms(values)]
+            torch_private.multiply_(values, factors)
+
+
+class Value(_Limit):
+    """Clamp every element of the gradient to [-limit, limit]."""
+
+    def __call__(self, gradients: list[Tensor]) -> None:
+        for values in stored_values(gradients):
+            values.clamp_(-self.limit, self.limit)
+
+
+Clip = GlobalNorm | Callable[..., Sequence[Tensor] | None]
+
+
+def stored_values(gradients: Sequence[Tensor]) -> list[Tensor]:
+    """Return each dense gradient itself, and the values of each coalesced sparse one."""
+    return [gradient.values() if gradient.is_sparse else gradient for gradient in gradients]
+
+
+def partial_norms(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return 0-d tensors whose hypotenuse is the joint 2-norm, without waiting for the device."""
+    if not gradients:
+        return ()
+    # The norm of finite fp16 values can overflow fp16.
+    values = [v.float() if v.dtype is torch.float16 else v for v in stored_values(gradients)]
+    return torch_private.norms(values)

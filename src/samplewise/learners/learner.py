@@ -1,0 +1,201 @@
+"""An optimizer, and what drives it."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Optimizer, RMSprop
+
+from samplewise import torch_private
+from samplewise.clock import Clock, Span
+from samplewise.errors import UserError
+from samplewise.learners.clipping import Clip, GlobalNorm, TensorNorm, Value, partial_norms, stored_values
+from samplewise.learners.fused import FusedStep
+from samplewise.learners.hyperparameters import Hyperparameters, Setting
+from samplewise.learners.units import HalfLife
+from samplewise.parallel.all_reduce import AllReduce
+from samplewise.parallel.block_momentum import BlockMomentum
+from samplewise.parallel.workers import Workers
+from samplewise.tensors import Number
+
+
+class Learner:
+    """Any `torch.optim.Optimizer`, with its schedules, clipping and way of sharing work.
+
+    Give any hyper-parameter of the optimizer by its own name: a number, a function of the clock,
+    `per_sample(...)` or `half_life(...)`. A rate is that of the first parameter group, and the others
+    keep their ratios to it. The learner is active from `start` to `until`.
+
+    An optimizer whose `step` has a parameter `samples` receives the update's sample count.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        clip: Clip | None = None,
+        sync: AllReduce | BlockMomentum | None = None,
+        start: str | Span | None = None,
+        until: str | Span | None = None,
+        **hyperparameters: Setting,
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise UserError(f"{optimizer!r} is no optimizer; build one, as in torch.optim.Adam(model.parameters())")
+        if not (clip is None or isinstance(clip, GlobalNorm) or callable(clip)):
+            raise UserError(f"clip={clip!r} does not say how to clip; write sw.GlobalNorm({clip!r})")
+        if not isinstance(sync, AllReduce | BlockMomentum | None):
+            raise UserError(f"sync={sync!r} is unknown; write sw.AllReduce() or sw.BlockMomentum(block_size)")
+        self.optimizer = optimizer
+        self.clip = clip
+        self.sync = copy.copy(sync or AllReduce())  # it holds this learner's block, and may be given to several
+        self.start = None if start is None else Span.parse(start, "start", wall_time=False)
+        self.until = None if until is None else Span.parse(until, "until", wall_time=False)
+        self.scale = 1.0
+        """Multiplies the rate, and is checkpointed. Plateau decay sets it."""
+        self.last_update: dict[str, Number] = {}
+        """The rate and the gradient norms of the latest update, as the logs show them."""
+        self._hyperparameters = Hyperparameters(optimizer, hyperparameters)
+        self._fused = FusedStep(optimizer)
+        arguments = inspect.signature(optimizer.step).parameters
+        self._takes_samples = "samples" in arguments
+        self.needs_closure = "closure" in arguments and arguments["closure"].default is inspect.Parameter.empty
+        self.may_draw_random_numbers = not (
+            type(self) is Learner
+            and type(optimizer).__module__.startswith("torch.optim")
+            and isinstance(clip, GlobalNorm | TensorNorm | Value | None)
+        )
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        groups = self.optimizer.param_groups
+        return groups[0]["params"] if len(groups) == 1 else [p for group in groups for p in group["params"]]
+
+    def is_active(self, clock: Clock) -> bool:
+        started = self.start is None or self.start.reached(clock)
+        return started and not (self.until is not None and self.until.reached(clock))
+
+    def is_local(self, clock: Clock) -> bool:
+        """Say whether each worker now updates its own copy of the weights."""
+        return isinstance(self.sync, BlockMomentum) and self.sync.is_local(clock)
+
+    def gradients(self) -> list[Tensor]:
+        """Return the gradients that exist, with each sparse one's repeated rows added up."""
+        found = []
+        for parameter in self.parameters:
+            gradient = parameter.grad
+            if gradient is not None:
+                if gradient.is_sparse:
+                    gradient = parameter.grad = gradient.coalesce()
+                found.append(gradient)
+        return found
+
+    def update(
+        self,
+        clock: Clock,
+        size: Clock,
+        factor: float,
+        norm: float,
+        closure: Callable[[], float] | None = None,
+    ) -> None:
+        """Make one update of `size` at `clock`. The mean gradient is `factor * .grad`, and has this `norm`."""
+        groups = self.optimizer.param_groups
+        self._hyperparameters.apply(clock, size)
+        self.last_update = {"lr": (groups[0].get("lr") or 0.0) * self.scale, "gradient_norm": norm}
+        with torch.set_grad_enabled(False):
+            factor = self._clip(factor, norm)
+            gain, originals = self._adjust_groups()
+            try:
+                if not self._fused(factor * gain):
+                    self._scale_gradients(factor * gain)
+                    self._stock_step(size.samples, closure)
+            finally:
+                for group, name, value in originals:
+                    group[name] = value
+
+    def prepare(self, factor: float, norm: float) -> None:
+        """Leave the clipped mean gradient in `.grad`, for an optimizer that evaluates the loss again."""
+        with torch.no_grad():
+            self._scale_gradients(self._clip(factor, norm))
+
+    def merge(self, workers: Workers) -> None:
+        """End the block of a learner that uses block momentum."""
+        assert isinstance(self.sync, BlockMomentum)
+        self.sync.merge(self.parameters, workers)
+        if self.sync.reset_momentum:
+            # Adagrad alone builds its state in advance, and may not find it missing.
+            kind, groups = type(self.optimizer), [{"params": self.parameters}]
+            fresh = kind(groups, **self.optimizer.defaults).state if kind is torch.optim.Adagrad else {}
+            self.optimizer.state.clear()
+            self.optimizer.state.update(fresh)
+            self._fused.forget()
+
+    def _clip(self, factor: float, norm: float) -> float:
+        """Clip, and return the factor that `.grad` still lacks."""
+        if self.clip is None:
+            return factor
+        if isinstance(self.clip, GlobalNorm):
+            shrink = self.clip.factor(norm)
+            self.last_update["clipped_gradient_norm"] = norm * shrink
+            return factor * shrink
+        self._scale_gradients(factor)
+        owners = [parameter for parameter in self.parameters if parameter.grad is not None]
+        if owners:
+            replaced = self.clip(self.gradients())
+            if isinstance(replaced, list | tuple):
+                for parameter, gradient in zip(owners, replaced, strict=True):
+                    parameter.grad = gradient
+        if norms := partial_norms(self.gradients()):
+            self.last_update["clipped_gradient_norm"] = torch.linalg.vector_norm(torch.stack(list(norms)))
+        return 1.0
+
+    def _scale_gradients(self, factor: float) -> None:
+        if factor != 1 and (gradients := self.gradients()):
+            torch_private.multiply_(stored_values(gradients), factor)
+
+    def _adjust_groups(self) -> tuple[float, list[tuple[dict[str, Any], str, float]]]:
+        """Apply `scale` and unit gain for one step. Return the gradient's gain, and the values to put back."""
+        gain, factors = 1.0, {"lr": self.scale} if self.scale != 1 else {}
+        if isinstance(self._hyperparameters.settings.get("momentum"), HalfLife):
+            unit_gain = 1 - self.optimizer.param_groups[0]["momentum"]
+            if isinstance(self.optimizer, SGD):
+                # SGD's own `dampening` skips the first step, and is wrong with Nesterov.
+                gain = factors["weight_decay"] = unit_gain
+            elif isinstance(self.optimizer, RMSprop):
+                factors["lr"] = self.scale * unit_gain
+        originals = [(group, name, group[name]) for name in factors for group in self.optimizer.param_groups]
+        for group, name, value in originals:
+            group[name] = value * factors[name]
+        return gain, originals
+
+    def _stock_step(self, samples: int, closure: Callable[[], float] | None) -> None:
+        arguments: dict[str, Any] = {"samples": samples} if self._takes_samples else {}
+        if self.needs_closure:
+            arguments["closure"] = closure
+        self.optimizer.step(**arguments)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "scale": self.scale,
+            "last_update": {name: float(value) for name, value in self.last_update.items()},
+            "recent_sizes": [list(size) for size in self._hyperparameters.recent_sizes],
+            "block": self.sync.state_dict() if isinstance(self.sync, BlockMomentum) else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        for parameter, moments in self.optimizer.state.items():
+            for name, moment in moments.items():
+                # Checkpoints do not keep channels-last, and kernels round differently on another layout.
+                if isinstance(moment, Tensor) and not moment.is_sparse and moment.shape == parameter.shape:
+                    moments[name] = torch.empty_like(parameter, dtype=moment.dtype, device=moment.device)
+                    moments[name].copy_(moment)
+        self.scale = state["scale"]
+        self.last_update = state["last_update"]
+        self._hyperparameters.recent_sizes.clear()
+        self._hyperparameters.recent_sizes.extend(Clock(*size) for size in state["recent_sizes"])
+        if isinstance(self.sync, BlockMomentum) and state["block"] is not None:
+            self.sync.load_state_dict(state["block"])

@@ -1,0 +1,156 @@
+"""The workers of a run, and the few ways in which they talk."""
+
+import struct
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from samplewise.errors import RunError, UserError, WorkerLost
+
+T = TypeVar("T")
+
+# A gloo collective passes through background threads, which costs a millisecond on a busy machine.
+# Among a few workers, sending a small tensor straight to each peer is several times faster.
+_DIRECT_WORKERS = 4
+_DIRECT_BYTES = 2 << 20
+
+
+class Workers:
+    """The processes that share a run. Every method is a collective: all workers call it, in the same order.
+
+    `bytes_sent` counts the tensors that this worker has contributed, and `seconds` its time spent on them.
+    """
+
+    def __init__(self) -> None:
+        joined = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if joined else 0
+        self.count = dist.get_world_size() if joined else 1
+        self.bytes_sent = 0
+        self.seconds = 0.0
+        # Decisions travel between hosts, so that taking one never waits for a GPU.
+        self._hosts = dist.new_group(backend="gloo") if joined and "gloo" not in dist.get_backend() else None
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this is the one worker that writes files and prints."""
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Return every worker's value, by rank."""
+        values: list[Any] = [value] * self.count
+        if self.count > 1:
+            with self._talking():
+                dist.all_gather_object(values, value, group=self._hosts)
+        return values
+
+    def gather_on_leader(self, value: T) -> list[T]:
+        """Return every worker's value on the leader, and an empty list elsewhere."""
+        values: list[Any] = [value] * self.count if self.is_leader else []
+        if self.count > 1:
+            with self._talking():
+                dist.gather_object(value, values or None, dst=0, group=self._hosts)
+        return values
+
+    def from_leader(self, function: Callable[[], T]) -> T:
+        """Call `function` on the leader alone, and give every worker its result or its complaint."""
+        if self.count == 1:
+            return function()
+        message: list[Any] = [None, None]
+        if self.is_leader:
+            try:
+                message[0] = function()
+            except (UserError, RunError) as error:
+                message[1] = error
+        with self._talking():
+            dist.broadcast_object_list(message, src=0, group=self._hosts)
+        if message[1] is not None:
+            raise message[1]
+        result: T = message[0]
+        return result
+
+    def gather_bytes(self, message: bytes) -> list[bytes]:
+        """A fast `gather` for messages of equal length."""
+        if self.count == 1:
+            return [message]
+        with self._talking():
+            parts = self._gather_tensor(torch.frombuffer(bytearray(message), dtype=torch.uint8))
+        return [part.numpy().tobytes() for part in parts]
+
+    def gather_numbers(self, numbers: Sequence[float]) -> list[tuple[float, ...]]:
+        layout = struct.Struct(f"<{len(numbers)}d")
+        return [layout.unpack(message) for message in self.gather_bytes(layout.pack(*numbers))]
+
+    def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
+        return [sum(column) for column in zip(*self.gather_numbers(numbers), strict=True)]
+
+    def gather_tensor(self, tensor: Tensor) -> list[Tensor]:
+        """Return every worker's tensor, all of one shape."""
+        with self._talking():
+            return self._gather_tensor(tensor)
+
+    def sum_(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each contiguous tensor by its sum over the workers, to the same bits on all of them."""
+        if self.count == 1:
+            return
+        with self._talking():
+            pending = []
+            for tensor in tensors:
+                if self._is_direct(tensor):
+                    first, second, *others = self._gather_tensor(tensor)
+                    tensor.copy_(sum(others, first + second)) if others else torch.add(first, second, out=tensor)
+                else:
+                    self.bytes_sent += tensor.nbytes
+                    pending.append(dist.all_reduce(tensor, group=self._group(tensor), async_op=True))
+            for work in pending:
+                work.wait()
+
+    def broadcast_(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite each tensor with the leader's."""
+        if self.count == 1:
+            return
+        for tensor in tensors:
+            message = tensor.detach().contiguous()
+            with self._talking():
+                dist.broadcast(message, src=0, group=self._group(tensor))
+            tensor.detach().copy_(message)
+
+    def _group(self, tensor: Tensor) -> Any:
+        return self._hosts if tensor.is_cpu else None
+
+    def _is_direct(self, tensor: Tensor) -> bool:
+        small = tensor.nbytes * (self.count - 1) <= _DIRECT_BYTES
+        return tensor.is_cpu and small and self.count <= _DIRECT_WORKERS
+
+    def _gather_tensor(self, tensor: Tensor) -> list[Tensor]:
+        self.bytes_sent += tensor.nbytes
+        parts = [torch.empty_like(tensor) for _ in range(self.count)]
+        if not self._is_direct(tensor):
+            dist.all_gather(parts, tensor, group=self._group(tensor))
+            return parts
+        parts[self.rank] = tensor
+        peers = [rank for rank in range(self.count) if rank != self.rank]
+        pending: list[Any] = [dist.irecv(parts[peer], peer, group=self._hosts) for peer in peers]
+        pending += [dist.isend(tensor, peer, group=self._hosts) for peer in peers]
+        for work in pending:
+            work.wait()
+        return parts
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        except RuntimeError as error:
+            reason = str(error).splitlines()[0].lower()
+            if not any(word in reason for word in ("connection", "closed", "broken pipe", "timed out")):
+                raise
+            raise WorkerLost(
+                f"samplewise: worker {self.rank} stops, because another worker ended or no longer answers"
+            ) from error
+        finally:
+            self.seconds += time.perf_counter() - start

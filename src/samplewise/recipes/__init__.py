@@ -1,0 +1,14 @@
+"""Ready systems, each written on the public API alone.
+
+A recipe is a module with `Settings`, `train(run)`, `evaluate(run)` and `predict(run, options)`.
+"""
+
+CATALOG = {
+    "image": "Convolutional image classifier, on IDX files, .npz or folders of images",
+    "gan": "Generative adversarial network, on the same images",
+    "flow": "Normalizing flow, on the rows of a numeric CSV file",
+    "ppo": "Proximal policy optimization, on a Gymnasium environment",
+    "acoustic": "DNN or LSTM acoustic model, on Kaldi or HTK data",
+    "speech-speaker": "Joint model of speech states and speakers, on Kaldi or HTK data",
+}
+"""Each recipe's name and purpose. Its module has the same name, with underscores for hyphens."""

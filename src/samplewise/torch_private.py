@@ -1,0 +1,91 @@
+"""Every private torch call that we make, each behind a fallback to the public one.
+
+The public wrappers check and regroup their arguments at each call, which on a small model costs
+more than the arithmetic.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _each(operation: Callable[..., Any]) -> Callable[..., list[Any]]:
+    """Return what a `_foreach` function does, as a loop."""
+
+    def apply(tensors: Sequence[Tensor], *operands: Any) -> list[Any]:
+        columns = [item if isinstance(item, list) else [item] * len(tensors) for item in operands]
+        return [operation(*row) for row in zip(tensors, *columns, strict=True)]
+
+    return apply
+
+
+norms: Callable[..., Sequence[Tensor]] = getattr(torch, "_foreach_norm", _each(torch.linalg.vector_norm))
+multiply_: Callable[..., Any] = getattr(torch, "_foreach_mul_", _each(Tensor.mul_))
+copy_: Callable[..., Any] = getattr(torch, "_foreach_copy_", _each(Tensor.copy_))
+lerp_: Callable[..., Any] = getattr(torch, "_foreach_lerp_", _each(Tensor.lerp_))
+
+
+def _public_backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None:
+    torch.autograd.backward(outputs, gradients)
+
+
+def _direct_backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None:
+    if torch.overrides.has_torch_function(outputs):
+        _public_backward(outputs, gradients)
+    else:
+        torch.autograd.graph._engine_run_backward(
+            outputs, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+
+
+@functools.cache
+def backward_function() -> Callable[[tuple[Tensor, ...], tuple[Tensor, ...]], None]:
+    """Return `torch.autograd.backward`, without its argument checks where this torch allows."""
+    probe = torch.ones((), requires_grad=True, device="cpu")
+    try:
+        with torch.enable_grad():
+            _direct_backward((probe * 2,), (torch.ones_like(probe),))
+    except (AttributeError, TypeError, RuntimeError):
+        return _public_backward
+    return _direct_backward if probe.grad == 2 else _public_backward
+
+
+def fused_kernel(name: str) -> Callable[..., None] | None:
+    """Return the kernel behind `torch.optim`'s `fused=True` for sgd, adam, adamw or adagrad."""
+    return getattr(torch, f"_fused_{name}_", None)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Say whether anything listens to the optimizer's `step`. If we cannot tell, it might."""
+    try:
+        return bool(
+            optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _OPTIMIZER_MODULE["_global_optimizer_pre_hooks"]
+            or _OPTIMIZER_MODULE["_global_optimizer_post_hooks"]
+        )
+    except (AttributeError, KeyError):
+        return True
+
+
+_OPTIMIZER_MODULE = torch.optim.Optimizer.__init__.__globals__
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    """Return a live mapping of the module's own buffers, which is faster to read than its attributes."""
+    table: dict[str, Any] = getattr(module, "_buffers", None) or _Attributes(module)
+    return table
+
+
+class _Attributes(dict[str, Any]):
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.module = module
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self.module, name, value)
