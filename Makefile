@@ -10,7 +10,7 @@ demo: $(VENV)/.base
 	$(BIN)/samplewise eval runs/demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -15,17 +15,21 @@ from torch import Tensor
 def _each(operation: Callable[..., Any]) -> Callable[..., list[Any]]:
     """Return what a `_foreach` function does, as a loop."""
 
-    def apply(tensors: Sequence[Tensor], *operands: Any) -> list[Any]:
+    def apply(tensors: Sequence[Tensor], *operands: Any, **options: Any) -> list[Any]:
         columns = [item if isinstance(item, list) else [item] * len(tensors) for item in operands]
-        return [operation(*row) for row in zip(tensors, *columns, strict=True)]
+        return [operation(*row, **options) for row in zip(tensors, *columns, strict=True)]
 
     return apply
 
 
-norms: Callable[..., Sequence[Tensor]] = getattr(torch, "_foreach_norm", _each(torch.linalg.vector_norm))
-multiply_: Callable[..., Any] = getattr(torch, "_foreach_mul_", _each(Tensor.mul_))
-copy_: Callable[..., Any] = getattr(torch, "_foreach_copy_", _each(Tensor.copy_))
-lerp_: Callable[..., Any] = getattr(torch, "_foreach_lerp_", _each(Tensor.lerp_))
+@functools.cache
+def foreach(name: str) -> Callable[..., Any]:
+    """Return the `Tensor` method of this name as a function of lists of tensors."""
+    return getattr(torch, f"_foreach_{name}", None) or _each(getattr(Tensor, name))
+
+
+norms: Callable[..., Sequence[Tensor]] = foreach("norm")
+multiply_, copy_, lerp_ = foreach("mul_"), foreach("copy_"), foreach("lerp_")
 
 
 def _public_backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None:

@@ -41,7 +41,13 @@ def train(target: str, folder: Path | None, config_file: Path | None, flags: lis
     settings = settings_over(saved)
     if resumes:
         _check_unchanged(recipe.Settings(**saved), settings, folder, "or choose another folder with --run")
-    run = Run(settings, folder, resumes=resumes, documents={_CONFIG: config.to_toml(name, settings)})
+    run = Run(
+        settings,
+        folder,
+        resumes=resumes,
+        documents={_CONFIG: config.to_toml(name, settings)},
+        given=[*given, *config.names_in(flags)],
+    )
     part_of(recipe, "train", "a function train(run)")(run)
     return 0
 
@@ -50,7 +56,7 @@ def evaluate(folder: Path, recipe_file: str | None, as_one_object: bool, flags: 
     recipe, saved = _open_run(folder, recipe_file)
     settings = config.parse_flags(recipe.Settings, saved, flags, f"samplewise eval {folder}")
     _check_unchanged(recipe.Settings(**saved), settings, folder, "since the model was trained with them")
-    run = Run(settings, folder)
+    run = Run(settings, folder, given=config.names_in(flags))
     returned = part_of(recipe, "evaluate", "a function evaluate(run) that returns metrics")(run)
     metrics = {name: float(value) for name, value in returned.items()}
     if run.workers.is_leader:

@@ -69,6 +69,10 @@ def parse_flags(kind: type[T], values: Mapping[str, Any], flags: Sequence[str], 
     return kind(**{name: getattr(parsed, name) for name in names})
 
 
+def names_in(flags: Sequence[str]) -> list[str]:
+    return [word.partition("=")[0][2:].replace("-", "_") for word in flags if word.startswith("--")]
+
+
 def to_toml(recipe: str, settings: Settings) -> str:
     table: dict[str, Any] = {"recipe": recipe}
     for field in dataclasses.fields(settings):

@@ -28,6 +28,9 @@ class Callback:
     def on_validation(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
         """Called after each periodic validation."""
 
+    def on_end(self, trainer: "Trainer") -> None:
+        """Called when the loop reaches its end, after the last validation and before the last checkpoint."""
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -55,7 +55,7 @@ class Loop:
             for callback in callbacks
             if callback.every is not None
         ]
-        self._validation: Source | None = None
+        self._validation: Callable[[], Mapping[str, float]] | None = None
         self._validate_every = Span(1, "epochs")
         self._signals = vote.Signals()
         self._is_best = False
@@ -65,7 +65,7 @@ class Loop:
         self.ending: str | None = None
         """The status that the loop will end with, once that is decided."""
 
-    def validate_on(self, validation: Source, every: Span) -> None:
+    def validate_on(self, validation: Callable[[], Mapping[str, float]], every: Span) -> None:
         self._validation, self._validate_every = validation, every
 
     def fit(self, source: Source, start: Position) -> None:
@@ -217,6 +217,8 @@ class Loop:
         # This validation may be off the period, so callbacks do not see it: a higher `until` then changes nothing.
         if self._validation is not None and (merged or standing.validated_at != clock.steps):
             self._validate()
+        for callback in self._callbacks.values():
+            self._call_back(callback.on_end)
         standing.status, standing.ended_at = self.ending or "finished", clock.steps
         self.save(publish=True)
         spent = sum(standing.time.values()) or 1.0
@@ -240,10 +242,12 @@ class Loop:
 
     def _validate(self) -> dict[str, float]:
         standing, clock, started = self._standing, self._stepper.clock, perf_counter()
-        metrics = self._trainer.evaluate(self._validation)
+        assert self._validation is not None
+        with self._trainer.evaluating():
+            metrics = {name: float(value) for name, value in self._validation().items()}
         goal = self._trainer.goal
         cost = goal.cost(metrics)
-        if standing.best is None or standing.goal != str(goal) or cost < goal.cost(standing.best["metrics"]):
+        if standing.best is None or standing.goal != str(goal) or cost <= goal.cost(standing.best["metrics"]):
             standing.goal, standing.best = str(goal), {"clock": clock._asdict(), "metrics": metrics}
             self._is_best = True
         standing.validation, standing.validated_at = metrics, clock.steps

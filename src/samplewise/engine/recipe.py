@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar
@@ -92,10 +92,18 @@ class Run(Generic[S]):
     """A recipe's settings and folder. Nothing is written until training begins, so a mistake touches no run."""
 
     def __init__(
-        self, settings: S, folder: Path, *, resumes: bool = True, documents: Mapping[str, str] | None = None
+        self,
+        settings: S,
+        folder: Path,
+        *,
+        resumes: bool = True,
+        documents: Mapping[str, str] | None = None,
+        given: Iterable[str] = (),
     ) -> None:
         self.settings = settings
         self.folder = folder
+        self.given = frozenset(given)
+        """The settings that the user gave in this command. The rest are defaults, or come from the run folder."""
         self.device = setup(settings.seed, device=settings.device)
         self.workers = current_workers()
         self.facts: dict[str, Any] = self.workers.from_leader(self._read_facts) if resumes else {}

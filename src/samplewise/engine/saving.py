@@ -35,8 +35,9 @@ class Saver:
                 raise UserError(f"state[{name!r}] cannot be saved; give it the methods state_dict and load_state_dict")
         self.folder = folder
         self.standing = Standing()
-        self.generators: dict[str, Any] | None = None
-        """The caller's random generators, while `fit` has the use of them."""
+        self.driver = "script"
+        """Who makes the steps: "fit", "rounds", or a loop in the user's "script"."""
+        self._generators_for_rounds: dict[str, Any] | None = None
         self._stepper = stepper
         self._workers = stepper.context.workers
         self._user_state = dict(user_state)
@@ -154,15 +155,27 @@ class Saver:
         stepper.carried = to_device(mine, context.device)
         self.standing = Standing(**common["standing"])
         self.folder.rewind_logs(common["logs"])
-        if self._user_state and not same_workers and self._workers.is_leader:
+        per_worker = [
+            name for name, part in self._user_state.items() if not getattr(part, "same_on_all_workers", False)
+        ]
+        if per_worker and not same_workers and self._workers.is_leader:
             warn(
-                f"state= was saved by {len(saved_workers)} workers, not {self._workers.count}; each takes that of its rank, counted round"
+                f"the state {per_worker} was saved by {len(saved_workers)} workers, not {self._workers.count}; "
+                f"each worker takes that of its rank modulo {len(saved_workers)}"
             )
         for name, part in self._user_state.items():
             if name in own["user"]:
                 part.load_state_dict(own["user"][name])
-        seeds.restore(own["generators"], context.device)
+        if "script" in own["generators"]:
+            seeds.restore(own["generators"]["script"], context.device)
+        self._generators_for_rounds = own["generators"].get("rounds")
         return True
+
+    def resume_rounds(self) -> None:
+        """Restore the generators only now, since the script may draw its data after building the trainer."""
+        if self._generators_for_rounds is not None:
+            seeds.restore(self._generators_for_rounds, self._stepper.context.device)
+            self._generators_for_rounds = None
 
     def _identity(self) -> dict[str, Any]:
         """What a resumed run must have in common with the saved one, besides the model's shapes."""
@@ -192,7 +205,8 @@ class Saver:
     def _own_state(self) -> dict[str, Any]:
         stepper = self._stepper
         state = {
-            "generators": self.generators or seeds.capture(stepper.context.device),
+            # `fit` leaves the generators alone, so a rerun script must find them as its own seed left them.
+            "generators": {} if self.driver == "fit" else {self.driver: seeds.capture(stepper.context.device)},
             "carried": stepper.carried,
             "user": {name: part.state_dict() for name, part in self._user_state.items()},
         }

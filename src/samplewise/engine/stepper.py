@@ -79,7 +79,7 @@ class Stepper:
         votes: int = 0,
         indices: Any = None,
     ) -> int:
-        """Train on this worker's share of a batch, after which the clock shows `epochs`. Return all workers' votes."""
+        """Train on this worker's share of a batch, after which the clock shows `epochs`. Return everyone's votes."""
         clock, model, epoch_size = self.clock, self.context.model, self.epoch_size
         if not model.training:  # layers that the user has set apart, such as a frozen BatchNorm, stay as they are
             model.train()
@@ -119,7 +119,7 @@ class Stepper:
         return votes
 
     def end_blocks(self) -> bool:
-        """Merge the blocks that are under way, so that all workers hold the same weights. Say whether there were any."""
+        """Merge the blocks under way, so that all workers hold the same weights. Say whether there were any."""
         unmerged = self._unmerged()
         for learner in unmerged:
             self._merge(learner)

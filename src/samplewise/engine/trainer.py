@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -118,13 +119,9 @@ class Trainer:
         self._check_can_train()
         source = as_source(data)
         loop = Loop(self, self._stepper, self._saver, self._reports, until, checkpoint_every, callbacks)
-        period = Span.parse(validate_every, "validate_every", wall_time=False, zero=False)
         self._reports.every = Span.parse(report_every, "report_every", wall_time=False, zero=False)
-        self.goal = Goal.parse(best or f"min {self._stepper.updates[0].prefix}loss")
-        if validation is not None:
-            loop.validate_on(as_source(validation), period)
-        elif best is not None or any(type(each).on_validation is not Callback.on_validation for each in callbacks):
-            raise UserError("best=, early stopping and plateau decay watch the validation; pass validation= too")
+        validate = None if validation is None else partial(self.evaluate, as_source(validation))
+        self._plan_validation(loop, validate, validate_every, best, callbacks)
         start = self._position_in(source)
         if start is not None:
             with (
@@ -153,18 +150,29 @@ class Trainer:
         return Metrics(self._stepper.latest)
 
     def rounds(
-        self, *, until: str | Span, checkpoint_every: str | Span = "5 min", callbacks: Sequence[Callback] = ()
+        self,
+        *,
+        until: str | Span,
+        validation: Callable[[], Mapping[str, float]] | None = None,
+        validate_every: str | Span = "1 epoch",
+        best: str | None = None,
+        checkpoint_every: str | Span = "5 min",
+        callbacks: Sequence[Callback] = (),
     ) -> Iterator[Clock]:
         """Drive your own loop: `for clock in trainer.rounds(until=...)`, with calls of `step` inside.
 
-        Between rounds it does what `fit` does between steps: progress, callbacks, checkpoints and signals.
+        Between rounds it does what `fit` does between steps: validation, callbacks, checkpoints and signals.
+        `validation` is a function that returns metrics, the same on every worker; it runs as in `evaluating`.
         """
+        self._check_can_train()
         if self._stepper.epoch_size is None and any(limit.unit == "epochs" for limit in parse_limits(until)):
             raise UserError(
                 f"until={until!r} would never come: your own loop has no epochs; pass epoch_size= to Trainer"
             )
         loop = Loop(self, self._stepper, self._saver, self._reports, until, checkpoint_every, callbacks)
-        with self._in_loop(loop):
+        self._plan_validation(loop, validation, validate_every, best, callbacks)
+        with self._in_loop(loop, "rounds"):
+            self._saver.resume_rounds()
             yield from loop.rounds()
 
     def stop(self) -> None:
@@ -210,12 +218,27 @@ class Trainer:
             yield
 
     @contextmanager
-    def _in_loop(self, loop: Loop) -> Iterator[None]:
-        self._loop = loop
+    def _in_loop(self, loop: Loop, driver: str) -> Iterator[None]:
+        self._loop, self._saver.driver = loop, driver
         try:
             yield
         finally:
-            self._loop = self._saver.generators = None
+            self._loop, self._saver.driver = None, "script"
+
+    def _plan_validation(
+        self,
+        loop: Loop,
+        validate: Callable[[], Mapping[str, float]] | None,
+        every: str | Span,
+        best: str | None,
+        callbacks: Sequence[Callback],
+    ) -> None:
+        period = Span.parse(every, "validate_every", wall_time=False, zero=False)
+        self.goal = Goal.parse(best or f"min {self._stepper.updates[0].prefix}loss")
+        if validate is not None:
+            loop.validate_on(validate, period)
+        elif best is not None or any(type(each).on_validation is not Callback.on_validation for each in callbacks):
+            raise UserError("best=, early stopping and plateau decay watch the validation; pass validation= too")
 
     def _check_can_train(self) -> None:
         if not self.learners:

@@ -69,21 +69,22 @@ class LabelledImages:
 
 
 def read_image_set(
-    path: Path | None, *, size: int | None = None, shape: Shape | None = None
+    path: Path | None, *, size: int | None = None, shape: Shape | None = None, labelled: bool = True
 ) -> dict[str, LabelledImages]:
     """Return the parts that `path` has, out of "train", "validation" and "test"; with no path, the built-in digits.
 
     Picture files are brought to `shape`, or else to a square of `size`, or else to the first one's size, at most 64.
+    Unless `labelled`, images may lack labels; their label is then "".
     """
     if path is None:
         with resources.as_file(resources.files(__package__) / "digits" / "digits.npz") as file:
-            return _read_npz(file)
+            return _read_npz(file, labelled)
     if paths.existing(path).is_file():
         if _IDX_NAME.fullmatch(path.name):
             raise UserError(f"{path} is one of several IDX files; give the folder that holds them")
-        parts = _read_npz(path)
+        parts = _read_npz(path, labelled)
     else:
-        parts = _read_idx_folder(path) or _read_class_folders(path, size, shape)
+        parts = _read_idx_folder(path, labelled) or _read_class_folders(path, size, shape, labelled)
     shapes = {name: part.images.shape[1:] for name, part in parts.items()} | ({"the run": shape} if shape else {})
     if len(set(shapes.values())) > 1:
         raise UserError(f"{path}: the images' channels, height and width differ: {shapes}; give them all one shape")
@@ -109,8 +110,10 @@ def as_images(array: np.ndarray, place: str) -> np.ndarray:
     return np.ascontiguousarray(array, dtype=np.uint8 if array.dtype == np.uint8 else np.float32)
 
 
-def _labelled(pixels: np.ndarray, labels: np.ndarray, images_place: str, labels_place: str) -> LabelledImages:
+def _labelled(pixels: np.ndarray, labels: np.ndarray | None, images_place: str, labels_place: str) -> LabelledImages:
     stack = as_images(pixels, images_place)
+    if labels is None:
+        return LabelledImages(stack, np.full(len(stack), ""))
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
@@ -129,15 +132,17 @@ def _labelled(pixels: np.ndarray, labels: np.ndarray, images_place: str, labels_
     return LabelledImages(stack, np.array(texts)[rows])
 
 
-def _read_npz(path: Path) -> dict[str, LabelledImages]:
+def _read_npz(path: Path, labelled: bool) -> dict[str, LabelledImages]:
     arrays = {name.lower(): array for name, array in read_npz(path).items()}
     parts = {}
     for part, pairs in _NPZ_KEYS.items():
         for pixels, labels in pairs:
             if pixels in arrays and part not in parts:
-                if labels not in arrays:
+                if labelled and labels not in arrays:
                     raise UserError(f"{path} has {pixels!r} but no {labels!r}; add the labels under that name")
-                parts[part] = _labelled(arrays[pixels], arrays[labels], f"{path}: {pixels!r}", f"{path}: {labels!r}")
+                parts[part] = _labelled(
+                    arrays[pixels], arrays.get(labels), f"{path}: {pixels!r}", f"{path}: {labels!r}"
+                )
     if not parts:
         raise UserError(
             f"{path} has the arrays {list(arrays)}; name them images and labels, or x_train, y_train, x_test and y_test"
@@ -145,7 +150,7 @@ def _read_npz(path: Path) -> dict[str, LabelledImages]:
     return parts
 
 
-def _read_idx_folder(folder: Path) -> dict[str, LabelledImages]:
+def _read_idx_folder(folder: Path, labelled: bool) -> dict[str, LabelledImages]:
     found: dict[str, dict[str, Path]] = {}
     for path in paths.entries(folder):
         if path.is_file() and (match := _IDX_NAME.fullmatch(path.name)):
@@ -155,20 +160,25 @@ def _read_idx_folder(folder: Path) -> dict[str, LabelledImages]:
                 raise UserError(f"{folder} holds both {first.name} and {path.name}; keep one data set in a folder")
     parts = {}
     for part, files in found.items():
-        for kind in {"images", "labels"} - set(files):
+        for kind in ({"images", "labels"} if labelled else {"images"}) - set(files):
             (present,) = files.values()
             raise UserError(f"{present} has no file of {kind} beside it; add it, named alike with '{kind}'")
+        labels = files.get("labels")
         parts[part] = _labelled(
-            read_idx(files["images"]), read_idx(files["labels"]), str(files["images"]), str(files["labels"])
+            read_idx(files["images"]), read_idx(labels) if labels else None, str(files["images"]), str(labels)
         )
     return parts
 
 
-def _read_class_folders(root: Path, size: int | None, shape: Shape | None) -> dict[str, LabelledImages]:
+def _read_class_folders(root: Path, size: int | None, shape: Shape | None, labelled: bool) -> dict[str, LabelledImages]:
     folders = {part: folder for part, names in _FOLDERS.items() if (folder := paths.child(root, *names))}
     # A class may be called "train", as a vehicle; a part holds folders.
-    folders = {part: f for part, f in folders.items() if f.is_dir() and any(each.is_dir() for each in paths.entries(f))}
-    listed = {part: _list_pictures(folder) for part, folder in (folders or {"train": root}).items()}
+    folders = {
+        part: f
+        for part, f in folders.items()
+        if f.is_dir() and any(each.is_dir() or not labelled for each in paths.entries(f))
+    }
+    listed = {part: _list_pictures(folder, labelled) for part, folder in (folders or {"train": root}).items()}
     if shape is not None:
         target = shape[1:]
     elif size is not None:
@@ -191,12 +201,12 @@ def _read_class_folders(root: Path, size: int | None, shape: Shape | None) -> di
     }
 
 
-def _list_pictures(root: Path) -> list[tuple[Path, str]]:
+def _list_pictures(root: Path, labelled: bool) -> list[tuple[Path, str]]:
     pictures, others = [], []
     for entry in paths.entries(root):
         for file in paths.files_under(entry) if entry.is_dir() else [entry]:
-            if entry.is_dir() and file.suffix.lower() in images.SUFFIXES:
-                pictures.append((file, unicodedata.normalize("NFC", entry.name)))
+            if (entry.is_dir() or not labelled) and file.suffix.lower() in images.SUFFIXES:
+                pictures.append((file, unicodedata.normalize("NFC", entry.name) if entry.is_dir() else ""))
             elif entry.is_dir() or file.suffix.lower() in images.SUFFIXES:
                 others.append(file)
     if not pictures:

@@ -161,7 +161,14 @@ def train(run: sw.Run[Settings]) -> None:
 
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
-    parts = read_image_set(run.settings.data, shape=tuple(run.facts["shape"]))
+    test = held_out_images(run)
+    trainer = sw.Trainer(run.load(build_model(run)), objective)
+    return trainer.evaluate(sw.Batches((test.images, class_numbers(test, run)), EVALUATION_BATCH))
+
+
+def held_out_images(run: sw.Run[Any], *, labelled: bool = True) -> LabelledImages:
+    """Return the test part, or else the share of the training data that `train` kept out."""
+    parts = read_image_set(run.settings.data, shape=tuple(run.facts["shape"]), labelled=labelled)
     if "test" in parts:
         test = parts["test"]
     else:
@@ -175,8 +182,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
             f"{run.settings.data}: the pixels run from {test.images.min()} to {test.images.max()}, which is not "
             f"the scale of the training images (white is {run.facts['full_scale']}); rescale them"
         )
-    trainer = sw.Trainer(run.load(build_model(run)), objective)
-    return trainer.evaluate(sw.Batches((test.images, class_numbers(test, run)), EVALUATION_BATCH))
+    return test
 
 
 def predict(run: sw.Run[Settings], options: sw.PredictOptions) -> None:

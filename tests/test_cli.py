@@ -1,0 +1,110 @@
+import json
+import math
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from samplewise.recipes import CATALOG
+from tests.support import ROOT, assert_same_bits, cli, weights_of
+
+RECIPE = ROOT / "examples/own_recipe.py"
+
+
+def test_help_and_the_catalog_import_no_torch():
+    script = (
+        "import sys; from samplewise.cli.main import main; main(['--help']); main(['recipes']); main(['train', '-h'])"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert all(name in done.stdout for name in ("predict", "--workers", *CATALOG))
+
+
+@pytest.mark.parametrize("name", CATALOG)
+def test_every_recipe_explains_its_settings(name):
+    assert "--checkpoint-every" in cli("train", name, "--help").out
+
+
+def test_a_users_own_file_trains_evaluates_and_predicts_after_a_move(tmp_path):
+    assert not cli("train", RECIPE, "--run", tmp_path / "run").out
+    moved = shutil.move(tmp_path / "run", tmp_path / "déjà vu")
+    assert json.loads(cli("eval", moved, "--json").out)["loss"] < 0.01
+    assert float(cli("predict", moved, "1.0").out.split()[1]) == pytest.approx(math.sin(1), abs=0.1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_override_the_config_and_the_saved_config_repeats_the_run(tmp_path, encoding):
+    (tmp_path / "mine.toml").write_bytes(
+        'width = 5\r\nlr = 1\r\nMicro-Batch = 16\r\nuntil = "3 steps"'.encode(encoding)
+    )
+    cli("train", RECIPE, "--run", tmp_path / "a", "--config", tmp_path / "mine.toml", "--width", 7)
+    assert weights_of(tmp_path / "a")["0.bias"].shape == (7,)
+    cli("train", RECIPE, "--run", tmp_path / "b", "--config", tmp_path / "a/config.toml")
+    assert_same_bits(weights_of(tmp_path / "b"), weights_of(tmp_path / "a"))
+
+
+def test_a_resumed_run_remembers_its_settings(tmp_path):
+    cli("train", RECIPE, "--run", tmp_path / "a", "--width", 7, "--until", "3 steps")
+    cli("train", RECIPE, "--run", tmp_path / "a", "--until", "20 steps")
+    cli("train", RECIPE, "--run", tmp_path / "b", "--width", 7, "--until", "20 steps")
+    assert_same_bits(weights_of(tmp_path / "a"), weights_of(tmp_path / "b"))
+
+
+def test_init_from_reports_what_did_not_match(tmp_path):
+    cli("train", RECIPE, "--run", tmp_path / "a", "--until", "3 steps")
+    said = cli(
+        "train", RECIPE, "--run", tmp_path / "b", "--init-from", tmp_path / "a", "--width", 7, "--until", "0 steps"
+    ).err
+    assert "0.bias: shape [64] in the run, shape [7] here" in said
+    assert_same_bits(weights_of(tmp_path / "b")["2.bias"], weights_of(tmp_path / "a")["2.bias"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["trian"], "did you mean 'train'"),
+        (["train", "imgae"], "did you mean 'image'"),
+        (["train", "absent.py"], "absent.py does not exist"),
+        (["train", "image", "--run", "run"], "belongs to the recipe"),
+        (["train", RECIPE, "--run", "run", "--widht", "3"], "did you mean '--width'"),
+        (["train", RECIPE, "--run", "run", "--width", "3"], "--width: 64 in the run, 3 here"),
+        (["train", RECIPE, "--run", "run", "--until", "5"], "has no unit"),
+        (["train", RECIPE, "--run", "run", "--batch", "0"], "--batch=0"),
+        (["train", RECIPE, "--run", "run", "--batch", "many"], "--batch"),
+        (["train", RECIPE, "--run", "run", "--device", "abacus"], "device="),
+        (["train", RECIPE, "--run", "run", "--config", "absent.toml"], "absent.toml does not exist"),
+        (["train", RECIPE, "--run", "run", "--config", "unknown.toml"], "unknown.toml: there is no setting 'widht'"),
+        (["train", RECIPE, "--run", "run", "--config", "type.toml"], "give a whole number"),
+        (["train", RECIPE, "--run", "run", "--config", "syntax.toml"], "line 1"),
+        (["train", RECIPE, "--run", "type.toml"], "is a file"),
+        (["eval", "absent"], "absent is no folder"),
+        (["eval", "."], "has no config.toml"),
+        (["eval", "run", "--width", "3"], "trained with other settings"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_touches_no_run(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    for name, text in {"unknown": "widht = 3", "type": "width = 2.5", "syntax": "until = 3 steps"}.items():
+        (tmp_path / f"{name}.toml").write_text(text)
+    cli("train", RECIPE, "--run", "run", "--until", "1 step")
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    finished = cli(*arguments, status=2)
+    assert message in finished.err
+    assert not finished.out
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+
+
+def test_a_run_folder_cannot_bring_its_own_code(tmp_path):
+    (tmp_path / "config.toml").write_text(f'recipe = "{tmp_path / "code.py"}"')
+    (tmp_path / "code.py").write_text("raise SystemExit(7)")
+    assert "--recipe" in cli("eval", tmp_path, status=2).err
+
+
+def test_workers_report_a_mistake_once(tmp_path):
+    said = cli("train", "image", "--run", tmp_path / "run", "--data", tmp_path / "absent", "--workers", 2, status=2).err
+    assert said == f"samplewise: error: {tmp_path / 'absent'} does not exist; check the path\n"

@@ -1,0 +1,112 @@
+"""The CUDA path."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import samplewise as sw
+from tests import problems
+from tests.learners.test_learner import FUSED, against_stock
+from tests.parallel import scenarios
+from tests.problems import PAD, mlp, regression, sgd, squared_error
+from tests.support import assert_same, assert_same_bits, cli, on_workers, weights_of
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_the_gpu_is_chosen():
+    assert sw.setup().type == "cuda"
+
+
+@pytest.mark.parametrize("objective", [problems.tagging, problems.two_denominators, problems.declared])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_any_split_gives_the_weights_of_the_cpu(objective, sparse):
+    def run(device, micro_size):
+        model = problems.Tagger(sparse)
+        learner = sw.Learner(torch.optim.Adagrad(model.parameters(), eps=1e-3), clip=sw.GlobalNorm(0.3))
+        batches = sw.Batches(problems.sentences(masked=range(8)), 8, micro_size, collate=sw.pad(0, PAD))
+        metrics = sw.Trainer(model, objective, learner, device=device).fit(
+            batches, until="2 epochs", validation=batches
+        )
+        return metrics, model.cpu().state_dict()
+
+    for micro_size in (None, 3):
+        assert_same(run("cuda", micro_size), run("cpu", None))
+
+
+@pytest.mark.parametrize(("kind", "options"), FUSED)
+def test_the_fast_path_is_the_stock_optimizer(kind, options):
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert against_stock(kind, options, torch.float32, "cuda") or kind is torch.optim.Adagrad
+
+
+def noisy_run(until, micro_size=None, **options):
+    model, (inputs, targets) = mlp(noisy=True).float(), regression(45)
+    learner = sw.Learner(
+        torch.optim.Adam(model.parameters()), lr=sw.cosine(0.01, over="30 steps"), clip=sw.GlobalNorm(1)
+    )
+
+    def objective(model, batch):
+        return sw.mean(squared_error(model, batch), mask=batch[1] > -0.5) + sw.mean(batch[1]) * (micro_size is not None)
+
+    trainer = sw.Trainer(model, objective, learner, device="cuda", **options)
+    return trainer.fit(sw.Batches((inputs.float(), targets.float()), 10, micro_size), until=until), model.state_dict()
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "bf16"}, {"precision": "fp16"}, {"compile": "graphs"}])
+def test_resume_with_dropout(tmp_path, options):
+    noisy_run("7 steps", run_dir=tmp_path, **options)
+    assert_same_bits(noisy_run("30 steps", run_dir=tmp_path, **options)[1], noisy_run("30 steps", **options)[1])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_graphs_replay_the_same_run(precision, monkeypatch):
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    torch.testing.assert_close(
+        noisy_run("30 steps", compile="graphs", precision=precision), noisy_run("30 steps", precision=precision)
+    )
+    assert len(replays) > 10
+
+
+@pytest.mark.parametrize("options", [{}, {"micro_size": 4}, {"compile": "graphs"}])
+def test_one_host_sync_per_step(options):
+    def syncs(steps):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                noisy_run(f"{steps} steps", **options)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+    syncs(30)
+    assert syncs(60) - syncs(30) == 30
+
+
+def test_a_run_moves_between_gpu_and_cpu(tmp_path):
+    for steps, device in enumerate(["cuda", "cpu", "cuda"], 1):
+        cli("train", "image", "--run", tmp_path, "--until", f"{steps} epochs", "--device", device)
+    assert weights_of(tmp_path)["blocks.1.num_batches_tracked"] == 33
+    assert "accuracy" in cli("eval", tmp_path).out
+
+
+def on_the_gpu():
+    sw.setup(0)
+    return [scenarios.dropout_and_batch_norm(), scenarios.two_denominators(), scenarios.phases(), scenarios.streams()]
+
+
+def test_two_workers():
+    torch.testing.assert_close(on_workers(2, on_the_gpu)[0], on_the_gpu(), rtol=0, atol=1e-12)
+
+
+def test_an_objective_that_cannot_be_captured_is_explained():
+    model = nn.Linear(4, 1).double()
+    trainer = sw.Trainer(
+        model, lambda model, x: model(x[x[:, 0] > 0])[:, 0], sgd(model), device="cuda", compile="graphs"
+    )
+    script = sw.Batches(regression()[0], 37)
+    with pytest.raises(sw.UserError, match="cannot capture"):
+        trainer.fit(script, until="9 steps")
