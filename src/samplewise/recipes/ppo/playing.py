@@ -1,0 +1,129 @@
+"""Using a trained agent, which takes its likeliest actions: scores, transcripts and films."""
+
+import csv
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing, nullcontext
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any
+
+import numpy as np
+import torch
+
+import samplewise as sw
+from samplewise.errors import require
+from samplewise.formats import paths
+from samplewise.formats.arrays import read_npy
+from samplewise.recipes.ppo.agent import Agent, build_model
+from samplewise.recipes.ppo.environment import Environment, Transition, open_environment
+from samplewise.recipes.ppo.settings import PredictOptions, Settings
+
+TEST_SEED = 0
+VALIDATION_SEED = 2**29
+
+
+def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
+    with closing(open_environment(run)) as environment:
+        return score(run, run.load(build_model(run)), environment, TEST_SEED, run.settings.episodes)
+
+
+def score(
+    run: sw.Run[Settings], agent: Agent, environment: Environment, first_seed: int, episodes: int
+) -> dict[str, float]:
+    """Play episodes with consecutive seeds, which the workers take in turn."""
+    outcomes = []
+    for seed in range(first_seed + run.workers.rank, first_seed + episodes, run.workers.count):
+        environment.reset(seed)
+        length = sum(1 for _ in play_out(agent, environment))
+        outcomes.append((environment.total_reward, length))
+    returns, lengths = zip(*(outcome for share in run.workers.gather(outcomes) for outcome in share), strict=True)
+    return {"return": fmean(returns), "return_deviation": pstdev(returns), "length": fmean(lengths)}
+
+
+def play_out(agent: Agent, environment: Environment) -> Iterator[Transition]:
+    while not environment.is_over:
+        yield environment.step(_act(agent, environment.observation))
+
+
+def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
+    is_film = options.out is not None and options.out.suffix.lower() == ".gif"
+    with closing(open_environment(run, options.env)) as environment:
+        agent = run.load(build_model(run))
+        if options.inputs:
+            files = paths.expand(options.inputs, {".npy"}, "arrays of observations")
+            actions = [action for file in files for action in _act(agent, _read_observations(file, environment))]
+            _write_rows(options.out, (np.ravel(environment.native(action)) for action in actions))
+        elif not is_film:
+            rows = list(_transcript(agent, environment, options))
+            if options.out is not None:
+                _write_rows(options.out, rows)
+        elif "rgb_array" not in environment.inner.metadata.get("render_modes", ()):
+            raise sw.UserError(f"{environment.name} has no render mode 'rgb_array' to film; end --out in .csv")
+        else:
+            with closing(open_environment(run, options.env, render_mode="rgb_array")) as filmed:
+                _write_film(agent, filmed, options)
+
+
+def _episodes(environment: Environment, options: PredictOptions) -> Iterator[int]:
+    """Start each episode, and print its outcome once the caller has played it."""
+    for seed in range(options.seed, options.seed + options.episodes):
+        environment.reset(seed)
+        yield seed
+        print(f"seed {seed}\treturn {environment.total_reward:.6g}\tlength {len(environment.actions)}")
+
+
+def _transcript(agent: Agent, environment: Environment, options: PredictOptions) -> Iterator[list[Any]]:
+    observation_names = [f"observation{index}" for index in range(environment.observation_size)]
+    action_names = [f"action{index}" for index in range(len(environment.choices))]
+    yield ["seed", "time", *observation_names, *action_names, "reward", "terminated", "truncated"]
+    for seed in _episodes(environment, options):
+        for time, (observation, action, reward, _, *endings) in enumerate(play_out(agent, environment)):
+            yield [seed, time, *observation, *np.ravel(environment.native(action)), reward, *map(int, endings)]
+
+
+def _write_film(agent: Agent, environment: Environment, options: PredictOptions) -> None:
+    assert options.out is not None
+    pillow, gymnasium = require("PIL.Image", extra="image"), require("gymnasium", extra="control")
+    frames = []
+    try:
+        for _ in _episodes(environment, options):
+            frames.append(pillow.fromarray(environment.inner.render()).quantize())
+            frames += [pillow.fromarray(environment.inner.render()).quantize() for _ in play_out(agent, environment)]
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise sw.UserError(f"{environment.name} cannot be filmed: {error}") from error
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    milliseconds = max(20, 1000 / (environment.inner.metadata.get("render_fps") or 30))  # viewers play no faster
+    frames[0].save(options.out, save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
+
+
+def _read_observations(path: Path, environment: Environment) -> np.ndarray:
+    array, size = read_npy(path), environment.observation_size
+    if array.dtype.kind not in "biuf" or array.shape[1:] not in ((size,), _box_shape(environment)) or not array.ndim:
+        raise sw.UserError(
+            f"{path} holds {array.dtype} of shape {list(array.shape)}, and {environment.name} needs numbers of shape "
+            f"[rows, {size}]; give one observation per row, as gymnasium.spaces.flatten returns it"
+        )
+    observations = np.array(array, dtype=np.float32).reshape(-1, size)
+    if not (finite := np.isfinite(observations).all(axis=1)).all():
+        raise sw.UserError(f"{path}: row {finite.argmin()}, counted from 0, is not finite; remove or replace it")
+    return observations
+
+
+def _box_shape(environment: Environment) -> tuple[int, ...] | None:
+    """Return the shape of a native observation, if flattening it only changes its shape."""
+    space = environment.inner.observation_space
+    return space.shape if isinstance(space, require("gymnasium", extra="control").spaces.Box) else None
+
+
+def _write_rows(path: Path | None, rows: Iterable[Iterable[Any]]) -> None:
+    if path is not None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8") if path else nullcontext(sys.stdout) as out:
+        csv.writer(out, lineterminator="\n").writerows([str(value) for value in row] for row in rows)
+
+
+@torch.no_grad()
+def _act(agent: Agent, observations: np.ndarray) -> np.ndarray:
+    actions: torch.Tensor = agent(torch.from_numpy(observations).to(agent.return_scale.mean.device))
+    return actions.cpu().numpy()

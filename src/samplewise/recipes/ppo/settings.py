@@ -1,0 +1,89 @@
+"""The flags of `train`, `eval` and `predict`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import samplewise as sw
+
+
+@dataclass(frozen=True)
+class Settings(sw.Settings):
+    """Learn to act in a Gymnasium environment. An epoch is one round: a rollout, and all the passes over it."""
+
+    may_change = ("episodes", "validation_episodes")
+
+    env: str = "CartPole-v1"
+    """A Gymnasium id. Write 'module:Name-v0' for one that your own module registers."""
+    envs: int = 16
+    """Copies of the environment, over all workers."""
+    horizon: int = 128
+    """Transitions that each copy adds to a rollout."""
+    passes: int = 10
+    """Passes over each rollout."""
+    batch: int = 256
+    """Transitions per update, over all workers."""
+    hidden: tuple[int, ...] = (64, 64)
+    """The layers of the policy network, and of the value network."""
+    lr: float = 1e-3
+    """Adam's first rate."""
+    schedule: str = "100 epochs"
+    """The span over which the rate falls to a tenth."""
+    discount: float = 0.98
+    """What a reward is worth one transition earlier."""
+    gae_lambda: float = 0.95
+    """Advantages trust the value network at 0, and the observed rewards at 1."""
+    clip: float = 0.2
+    """How far from 1 it pays to move an action's probability ratio."""
+    value_weight: float = 0.5
+    """The weight of the value network's squared error."""
+    entropy_weight: float = 0.001
+    """The weight of the reward for keeping the policy random."""
+    max_gradient_norm: float = 0.5
+    """The gradient is clipped to this norm."""
+    episode_limit: int | None = None
+    """Truncate episodes at this length. By default the environment's own limit, or else 10,000."""
+    validate_every: str = "5 epochs"
+    """How often to validate."""
+    validation_episodes: int = 10
+    """Episodes per validation."""
+    episodes: int = 100
+    """Episodes that eval plays."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data is not None:
+            raise sw.UserError(f"--data={self.data}: ppo reads no files; name an environment, as in --env Pendulum-v1")
+        self.check_sizes("envs", "horizon", "passes", "hidden", "episode_limit", "validation_episodes", "episodes")
+        for name in ("lr", "clip", "value_weight", "entropy_weight"):
+            self.check_range(name, 0)
+        if not self.max_gradient_norm > 0:
+            raise sw.UserError(f"--max-gradient-norm={self.max_gradient_norm!r} leaves no gradient; give more than 0")
+        for flag, value in (("--discount", self.discount), ("--gae-lambda", self.gae_lambda)):
+            if not 0 <= value <= 1:
+                raise sw.UserError(f"{flag}={value!r} is out of range; give a number from 0 to 1")
+        if self.envs * self.horizon < 2:
+            raise sw.UserError("one transition has no others to be compared with; raise --envs or --horizon")
+        sw.Span.parse(self.schedule, "--schedule", wall_time=False, zero=False)
+
+
+@dataclass(frozen=True)
+class PredictOptions(sw.PredictOptions):
+    """Play episodes, and print each one's seed, return and length. Given .npy files of observations, print actions."""
+
+    out: Path | None = None
+    """A .csv file for every transition or action, or a .gif file for a film of the episodes."""
+    episodes: int = 1
+    """Episodes to play."""
+    seed: int = 0
+    """The seed of the first episode. The others count up from it."""
+    env: str | None = None
+    """The run's 'module:Name-v0', to allow the import, or another environment with the same spaces."""
+
+    def __post_init__(self) -> None:
+        if self.episodes < 1:
+            raise sw.UserError(f"--episodes={self.episodes} would play nothing; give 1 or more")
+        if self.seed < 0:
+            raise sw.UserError(f"--seed={self.seed} is not a seed; give a whole number from 0 up")
+        suffixes = (".csv",) if self.inputs else (".csv", ".gif")
+        if self.out is not None and self.out.suffix.lower() not in suffixes:
+            raise sw.UserError(f"--out={self.out} names no format for this result; end it in {' or '.join(suffixes)}")
