@@ -125,8 +125,8 @@ class Trainer:
         start = self._position_in(source)
         if start is not None:
             with (
-                self._in_loop(loop),
-                seeds.preserved(self.device) as self._saver.generators,
+                self._in_loop(loop, "fit"),
+                seeds.preserved(self.device),
                 torch.enable_grad(),
             ):
                 loop.fit(source, start)
