@@ -1,0 +1,235 @@
+"""One network for two tasks: the HMM state of each frame, and the speaker of each utterance."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import samplewise as sw
+from samplewise.errors import warn
+from samplewise.formats import speech_outputs
+from samplewise.formats.speech_corpus import Corpus
+from samplewise.recipes.speech.batches import UNKNOWN, Batch, Utterances
+from samplewise.recipes.speech.layers import Dense, Normalise, Recurrent, loss_and_accuracy, pool_statistics
+from samplewise.recipes.speech.parts import CorpusSettings, scored_part, training_parts
+from samplewise.recipes.speech.predictions import Inputs, OutputOptions, state_scores
+
+MOST_TRIAL_UTTERANCES = 3000
+"""The equal error rate compares all pairs of at most this many utterances."""
+
+Task = Literal["speech", "speaker"]
+
+
+@dataclass(frozen=True)
+class Settings(CorpusSettings):
+    """Learn HMM states and speakers together. --data is a Kaldi or HTK corpus."""
+
+    batch: int = 16
+    """Utterances of similar length per update, over all workers."""
+    trunk: Literal["dnn", "lstm", "blstm"] = "blstm"
+    """The layers that both heads share: dense, LSTM or bidirectional LSTM."""
+    layers: int = 2
+    """Layers in the trunk."""
+    width: int = 128
+    """Units per layer and direction."""
+    context: int = 2
+    """Frames spliced on at each side."""
+    embedding: int = 64
+    """The size of a speaker embedding."""
+    dropout: float = 0.2
+    """The share of the trunk's units that are dropped in training."""
+    alpha: float = 1.0
+    """The weight of the states' loss, a mean over frames."""
+    final_alpha: float | None = None
+    """If given, alpha moves to this in a straight line over --schedule."""
+    beta: float = 0.1
+    """The weight of the speakers' loss, a mean over utterances."""
+    updates: Literal["joint", "speech", "speaker", "alternating"] = "joint"
+    """Train on both losses at once, on one of them, or on each in turn."""
+    lr: float = 5e-3
+    """Adam's peak rate."""
+    schedule: str = "15 epochs"
+    """The length of the run, and of the rate's cosine decay."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_sizes("layers", "width", "embedding")
+        for name in ("context", "alpha", "final_alpha", "beta", "lr"):
+            self.check_range(name, 0)
+        self.check_range("dropout", 0, 1)
+        sw.Span.parse(self.schedule, "--schedule", wall_time=False, zero=False)
+
+
+@dataclass(frozen=True)
+class PredictOptions(OutputOptions):
+    """Print each utterance's speaker. The folder --out gets that list, the state scores and the embeddings."""
+
+    output: Literal["log-likelihoods", "log-posteriors"] = "log-likelihoods"
+    """The state scores. Log-likelihoods have the priors divided out, as a decoder needs them."""
+
+
+class JointModel(nn.Module):
+    """Returns state logits [batch, time, states], speaker logits [batch, speakers] and embeddings."""
+
+    def __init__(self, settings: Settings, columns: int, states: int, speakers: int) -> None:
+        super().__init__()
+        self.normalise = Normalise(columns)
+        sizes = ((2 * settings.context + 1) * columns, settings.width, settings.layers, settings.dropout)
+        is_dense = settings.trunk == "dnn"
+        self.trunk = Dense(*sizes) if is_dense else Recurrent(*sizes, bidirectional=settings.trunk == "blstm")
+        self.state_head = nn.Linear(self.trunk.outputs, states)
+        self.speaker_frames = nn.Sequential(nn.Linear(self.trunk.outputs, settings.width), nn.ReLU())
+        self.embed = nn.Linear(2 * settings.width, settings.embedding)
+        self.speaker_head = nn.Sequential(nn.ReLU(), nn.Linear(settings.embedding, speakers))
+
+    def forward(self, windows: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        hidden = self.trunk(self.normalise(windows), lengths)
+        embeddings = self.embed(pool_statistics(self.speaker_frames(hidden), lengths))
+        return self.state_head(hidden), self.speaker_head(embeddings), embeddings
+
+
+def objective_for(settings: Settings, *tasks: Task) -> Callable[..., dict[str, sw.Mean]]:
+    """Return the objective whose loss has a term for each of `tasks`. It reports the metrics of both."""
+    final_alpha = settings.alpha if settings.final_alpha is None else settings.final_alpha
+    alpha = sw.linear(settings.alpha, over=settings.schedule, final=final_alpha)
+
+    def counts(batch: Batch) -> list[Tensor]:
+        return [((batch.states if task == "speech" else batch.speakers) != UNKNOWN).sum() for task in tasks]
+
+    @sw.with_counts(counts)
+    def objective(model: JointModel, batch: Batch, clock: sw.Clock) -> dict[str, sw.Mean]:
+        state_logits, speaker_logits, _ = model(batch.windows, batch.lengths)
+        frame_loss, frame_accuracy = loss_and_accuracy(state_logits, batch.states)
+        speaker_loss, speaker_accuracy = loss_and_accuracy(speaker_logits, batch.speakers)
+        terms = {"speech": alpha(clock) * frame_loss, "speaker": settings.beta * speaker_loss}
+        return {
+            "loss": sum((terms[task] for task in tasks[1:]), start=terms[tasks[0]]),
+            "frame_loss": frame_loss,
+            "frame_accuracy": frame_accuracy,
+            "speaker_loss": speaker_loss,
+            "speaker_accuracy": speaker_accuracy,
+            "mean_accuracy": (frame_accuracy + speaker_accuracy) / 2,
+        }
+
+    return objective
+
+
+def train(run: sw.Run[Settings]) -> None:
+    settings = run.settings
+    training, validation = training_parts(run)
+    speakers = sorted(set(training.speakers()))
+    if len(speakers) < 2:
+        raise sw.UserError(f"{training.files.features} has only the speaker {speakers[0]!r}; give two or more")
+    run.remember(speakers=speakers)
+    training_set, validation_set = with_speakers(training, run), with_speakers(validation, run)
+    # The loss cannot pick the best checkpoint, since alpha may change.
+    best = {"speech": "frame_accuracy", "speaker": "speaker_loss"}.get(settings.updates, "mean_accuracy")
+    if (validation_set.speakers == UNKNOWN).all():
+        if settings.updates == "speaker":
+            raise sw.UserError(f"{validation.files.features} has none of the training speakers; validate on some")
+        best = "frame_accuracy"
+
+    model = build_model(run)
+    model.normalise.measure(training)
+    schedule = sw.Span.parse(settings.schedule)
+    rate = sw.cosine(settings.lr, over=schedule, warmup=sw.Span(schedule.amount / 20, schedule.unit))
+    learner = sw.Learner(torch.optim.Adam(model.parameters()), lr=rate, clip=sw.GlobalNorm(5.0))
+    if settings.updates == "alternating":
+        phases = [
+            sw.Phase("speech", objective_for(settings, "speech"), learner, when=lambda clock: clock.steps % 2 == 0),
+            sw.Phase("speaker", objective_for(settings, "speaker"), learner, when=lambda clock: clock.steps % 2 == 1),
+        ]
+        trainer, best = run.trainer(model, phases=phases), f"speech/{best}"
+    else:
+        tasks: Sequence[Task] = ("speech", "speaker") if settings.updates == "joint" else (settings.updates,)
+        trainer = run.trainer(model, objective_for(settings, *tasks), learner)
+    batches = run.batches(training_set, lengths=training_set.lengths)
+    run.fit(trainer, batches, until=schedule, validation=validation_set.in_order(), best=best)
+
+
+def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
+    test = with_speakers(scored_part(run), run)
+    trainer = sw.Trainer(run.load(build_model(run)), objective_for(run.settings, "speech", "speaker"))
+    metrics = trainer.evaluate(test.in_order())
+    names = ["frame_loss", "frame_accuracy"] + ["speaker_loss", "speaker_accuracy"] * bool(test.speakers.max() >= 0)
+    results = {name: metrics[name] for name in names}
+
+    trials = (
+        test.corpus
+        if len(test) <= MOST_TRIAL_UTTERANCES
+        else test.corpus.split_off(MOST_TRIAL_UTTERANCES / len(test))[1]
+    )
+    embeddings = trainer.predict(
+        Utterances(trials, run.settings.context).in_order(), lambda model, batch: model(batch.windows, batch.lengths)[2]
+    )
+    scores, same = cosine_trials(embeddings, trials.speakers())
+    if same.any() and not same.all():
+        results["equal_error_rate"] = equal_error_rate(scores, same)
+    else:
+        warn("there is no equal error rate, since it needs pairs of one speaker and pairs of two")
+    return results
+
+
+@torch.no_grad()
+def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
+    out = options.out
+    if out is not None and out.suffix.lower() == ".ark":
+        raise sw.UserError(f"this recipe writes several files; give --out a folder, not {out}")
+    inputs, model = Inputs(run, options), run.load(build_model(run))
+    with ExitStack() as files:
+        if out is not None:
+            write_scores = files.enter_context(inputs.writer(out, options.output))
+            write_embedding = files.enter_context(speech_outputs.kaldi_archive(out / "embeddings.ark", inputs.files))
+            table = files.enter_context(speech_outputs.whole_file(out / "speakers.tsv"))
+        for utterances, batch in inputs.batches():
+            state_logits, speaker_logits, embeddings = model(batch.windows, batch.lengths)
+            scores = state_scores(state_logits, options.output, run.facts["state_counts"]).cpu().numpy()
+            probabilities, numbers = (each.tolist() for each in speaker_logits.softmax(1).max(1))
+            for row, utterance in enumerate(utterances):
+                line = f"{utterance.name}\t{run.facts['speakers'][numbers[row]]}\t{probabilities[row]:.4f}\n"
+                if out is None:
+                    print(line, end="")
+                else:
+                    table.write(line.encode())
+                    write_scores(utterance, scores[row, : utterance.frames])
+                    write_embedding(utterance, embeddings[row].cpu().numpy())
+
+
+def build_model(run: sw.Run[Settings]) -> JointModel:
+    return JointModel(run.settings, run.facts["columns"], len(run.facts["state_counts"]), len(run.facts["speakers"]))
+
+
+def with_speakers(corpus: Corpus, run: sw.Run[Any]) -> Utterances:
+    known = {name: number for number, name in enumerate(run.facts["speakers"])}
+    speakers = corpus.speakers()
+    if strangers := [name for name in speakers if name not in known]:
+        warn(
+            f"{corpus.files.features}: {len(strangers):,} of {len(speakers):,} utterances are by speakers who are "
+            f"not in training, such as {strangers[0]!r}; the speaker accuracy leaves them out"
+        )
+    return Utterances(corpus, run.settings.context, [known.get(name, UNKNOWN) for name in speakers])
+
+
+def cosine_trials(embeddings: Tensor, speakers: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the cosine of each pair of utterances, and whether one speaker said both."""
+    directions = F.normalize(embeddings.float(), dim=1)
+    numbers = np.unique(speakers, return_inverse=True)[1]
+    pairs = ~np.tri(len(speakers), dtype=bool)
+    return (directions @ directions.T).numpy()[pairs], (numbers[:, None] == numbers)[pairs]
+
+
+def equal_error_rate(scores: np.ndarray, same: np.ndarray) -> float:
+    """Return the rate at which false acceptances and false rejections meet, as the threshold rises.
+
+    >>> equal_error_rate(np.array([0.1, 0.4, 0.3, 0.9]), np.array([False, False, True, True]))
+    0.5
+    """
+    thresholds = np.append(np.unique(scores), np.inf)
+    rejected = np.sort(scores[same]).searchsorted(thresholds) / same.sum()
+    accepted = 1 - np.sort(scores[~same]).searchsorted(thresholds) / (~same).sum()
+    return float(np.interp(0, rejected - accepted, rejected))
