@@ -1,7 +1,6 @@
 """Text files as people save them."""
 
 import codecs
-import io
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,8 +26,8 @@ def read_lines(path: Path, *, normalize: bool = True) -> Iterator[str]:
         raise UserError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}; check the path")
     with path.open("rb") as raw:
         encoding = _encoding(raw.read(4096))
-        raw.seek(0)
-        for number, line in enumerate(io.TextIOWrapper(raw, encoding, errors="samplewise.mark"), 1):
+    with path.open(encoding=encoding, errors="samplewise.mark") as lines:
+        for number, line in enumerate(lines, 1):
             if _UNDECODABLE in line:
                 raise UserError(
                     f"{path}, line {number}: column {line.index(_UNDECODABLE) + 1} is not "
