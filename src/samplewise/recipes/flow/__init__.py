@@ -1,0 +1,251 @@
+"""A normalizing flow: an exact density over the rows of a table."""
+
+import csv
+import sys
+import zlib
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import samplewise as sw
+from samplewise.errors import suggest, warn
+from samplewise.formats.tables import Decimal, Table, read_table
+from samplewise.recipes.flow import plot
+from samplewise.recipes.flow.model import Flow
+
+EVALUATION_BATCH = 4096
+BUILT_IN_ROWS = 4000
+PLOT_SAMPLES = 100_000
+
+
+@dataclass(frozen=True)
+class Settings(sw.Settings):
+    """Fit a density to the rows of a table. --data is a CSV file of numbers; by default, two moons."""
+
+    may_change = ("decimal", "header_line", "drop_incomplete")
+
+    batch: int = 128
+    """Rows per update, over all workers."""
+    validate_every: str = "50 steps"
+    """How often to validate."""
+    built_in: Literal["moons", "blobs"] = "moons"
+    """The data to fit if there is no --data."""
+    columns: tuple[str, ...] = ()
+    """The columns to fit, by name or by number from 1. By default, all that hold numbers, except row numbers."""
+    decimal: Decimal | None = None
+    """The file's decimal mark, if its numbers do not show it."""
+    header_line: int | None = None
+    """The line that holds the column names, or 0 for none. By default, it is worked out."""
+    drop_incomplete: bool = False
+    """Leave out the rows that lack a value."""
+    test_every: int = 4
+    """Every so manyth row is in the test part. With 0, none is."""
+    validation_share: float = 0.15
+    """The share of the other rows that is held out to pick the best checkpoint."""
+    layers: int = 4
+    """Coupling layers. Each changes half of the columns."""
+    hidden: int = 32
+    """Units in each of the two hidden layers of a coupling layer's network."""
+    bins: int = 8
+    """The pieces of each spline."""
+    jitter: float = 1.0
+    """Uniform noise on the training rows that undoes rounding, in units of the usual gap between a column's values."""
+    smoothing: float = 2.0
+    """Gaussian noise on the training rows, in units of the data's spread over the square root of their number."""
+    lr: float = 5e-3
+    """Adam's peak rate."""
+    schedule: str = "1000 steps"
+    """The length of the rate's cosine decay."""
+    average: str = "50 steps"
+    """The half-life of the moving average of the weights, which is validated and saved."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_sizes("layers", "hidden", "bins")
+        for name in ("lr", "jitter", "smoothing", "header_line", "test_every"):
+            self.check_range(name, 0)
+        self.check_range("validation_share", 0, 1)
+        for name in ("schedule", "average"):
+            sw.Span.parse(getattr(self, name), f"--{name}", wall_time=False, zero=False)
+        if self.test_every == 1:
+            raise sw.UserError("--test-every=1 leaves no rows to train on; give 2 or more, or 0 for no test part")
+        if self.columns and self.data is None:
+            raise sw.UserError("--columns chooses from a file; give --data too")
+
+
+@dataclass(frozen=True)
+class PredictOptions(sw.PredictOptions):
+    """Score the rows of CSV files, or with no input draw new rows. An --out such as density.png gets a plot."""
+
+    count: int = 1000
+    """How many rows to draw."""
+    seed: int = 0
+    """Another seed gives other rows."""
+    axes: tuple[str, ...] = ()
+    """The one or two columns to plot. By default, the first two."""
+    decimal: Decimal | None = None
+    """The inputs' decimal mark, if their numbers do not show it."""
+    header_line: int | None = None
+    """The line of the inputs that holds the column names, or 0 for none. By default, it is worked out."""
+    drop_incomplete: bool = False
+    """Leave out the rows that lack a value."""
+
+
+class Jittered:
+    """Rows with fresh noise. Without it, a flow puts spikes on rounded values, and on the rows of a small table."""
+
+    def __init__(self, rows: np.ndarray, covariance_root: np.ndarray, settings: Settings) -> None:
+        self.rows = rows
+        self.widths = settings.jitter * np.array([np.median(np.diff(np.unique(column))) for column in rows.T])
+        self.blur = settings.smoothing / len(rows) ** 0.5 * covariance_root
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Tensor:
+        columns = len(self.widths)
+        noise = self.widths * (np.random.random(columns) - 0.5) + self.blur @ np.random.randn(columns)
+        return torch.from_numpy(self.rows[index] + noise)
+
+
+def objective(model: Flow, rows: Tensor) -> dict[str, Tensor]:
+    nll = -model(rows)
+    return {"loss": nll, "nll": nll}
+
+
+def train(run: sw.Run[Settings]) -> None:
+    settings = run.settings
+    table = data_of(run, settings.columns)
+    training, validation, _ = split(table.values, settings)
+    if len(training) < 2 + len(table.names):
+        raise sw.UserError(
+            f"{settings.data} has {len(table.values)} rows, which leaves {len(training)} to train on; "
+            f"a density over {len(table.names)} columns needs {2 + len(table.names)} at the very least"
+        )
+    for name, column in zip(table.names, training.T, strict=True):
+        if column.min() == column.max():
+            raise sw.UserError(
+                f"{settings.data}: {name!r} is {column[0]:g} in every training row, so it has no density; "
+                "choose the other columns with --columns"
+            )
+    run.remember(columns=table.names, rows=len(table.values), checksum=checksum(table))
+
+    model = build_model(run)
+    model.start_as_gaussian(torch.from_numpy(training))
+    jittered = Jittered(training, model.root.numpy(), settings)
+    schedule = sw.Span.parse(settings.schedule, "--schedule")
+    rate = sw.cosine(settings.lr, over=schedule, warmup=sw.Span(schedule.amount / 20, schedule.unit))
+    learner = sw.Learner(torch.optim.Adam(model.parameters()), lr=rate, clip=sw.GlobalNorm(5.0))
+    run.fit(
+        run.trainer(model, objective, learner, average=settings.average),
+        run.batches(jittered),
+        until=schedule,
+        validation=sw.Batches(validation, EVALUATION_BATCH) if len(validation) else None,
+    )
+
+
+def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
+    table = data_of(run, run.facts["columns"])
+    if checksum(table) == run.facts["checksum"]:
+        rows = split(table.values, run.settings)[2]
+        if not len(rows):
+            raise sw.UserError(f"{run.folder} was trained with no test part; give other rows to score with --data")
+    else:
+        rows = table.values
+        warn(f"{run.settings.data} is not the training file, so all of its {len(rows):,} rows are scored")
+    return sw.Trainer(run.load(build_model(run)), objective).evaluate(sw.Batches(rows, EVALUATION_BATCH))
+
+
+def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
+    names, out = run.facts["columns"], options.out
+    if options.count < 1:
+        raise sw.UserError(f"--count={options.count} draws nothing; give a whole number from 1 up")
+    if options.seed < 0:
+        raise sw.UserError(f"--seed={options.seed} is not a seed; give a whole number from 0 up")
+    inputs = [Path(name) for name in options.inputs]
+    tables = [read(run, path, names, options) for path in inputs]
+    given = np.concatenate([np.empty((0, len(names))), *(table.values for table in tables)])
+    if out is not None:
+        if any(path and path.resolve() == out.resolve() for path in (*inputs, run.settings.data)):
+            raise sw.UserError(f"{out} holds data, and would be replaced; give --out another name")
+        out.parent.mkdir(parents=True, exist_ok=True)
+    trainer = sw.Trainer(run.load(build_model(run)))
+    if out is not None and out.suffix.lower() in plot.SUFFIXES:
+        samples = draw(trainer, PLOT_SAMPLES, len(names), options.seed)
+        plot.plot_density(out, names, axes_of(options, names), partial(log_density, trainer), samples, given)
+    elif options.axes:
+        raise sw.UserError("--axes belongs to a plot; give --out a name such as density.png")
+    elif inputs:
+        write_rows(out, [*names, "log_density"], np.column_stack([given, log_density(trainer, given)]))
+    else:
+        write_rows(out, names, draw(trainer, options.count, len(names), options.seed))
+
+
+def build_model(run: sw.Run[Settings]) -> Flow:
+    return Flow(len(run.facts["columns"]), run.settings.layers, run.settings.hidden, run.settings.bins)
+
+
+def data_of(run: sw.Run[Settings], columns: tuple[str, ...]) -> Table:
+    if run.settings.data is not None:
+        return read(run, run.settings.data, columns, run.settings)
+    random = np.random.RandomState(0)
+    side, noise = random.choice([-1.0, 1.0], (BUILT_IN_ROWS, 1)), random.randn(BUILT_IN_ROWS, 2)
+    if run.settings.built_in == "blobs":
+        rows = side * [4.0, 0.0] + noise
+    else:
+        angle = random.uniform(0, np.pi, BUILT_IN_ROWS)
+        rows = side * np.column_stack([np.cos(angle) - 0.5, np.sin(angle) - 0.25]) + 0.1 * noise
+    # Rounded, so that the checksum survives another machine's last bit of a sine.
+    return Table(["x", "y"], rows.round(4), [])
+
+
+def read(run: sw.Run[Any], path: Path, columns: tuple[str, ...], form: Settings | PredictOptions) -> Table:
+    table = read_table(
+        path, columns=columns, decimal=form.decimal, header_line=form.header_line, drop_incomplete=form.drop_incomplete
+    )
+    for note in table.notes if run.workers.is_leader else ():
+        print(note, file=sys.stderr)
+    return table
+
+
+def checksum(table: Table) -> int:
+    return zlib.crc32(table.values.tobytes())
+
+
+def split(rows: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the training, validation and test rows, which depend on no seed."""
+    is_test = np.zeros(len(rows), dtype=bool)
+    if settings.test_every:
+        is_test[settings.test_every - 1 :: settings.test_every] = True
+    rest = np.random.RandomState(0).permutation(rows[~is_test])
+    held_out = round(settings.validation_share * len(rest))
+    return rest[held_out:], rest[:held_out], rows[is_test]
+
+
+def log_density(trainer: sw.Trainer, rows: np.ndarray) -> np.ndarray:
+    return np.asarray(trainer.predict(sw.Batches(rows, EVALUATION_BATCH)).numpy())
+
+
+def draw(trainer: sw.Trainer, count: int, columns: int, seed: int) -> np.ndarray:
+    noise = np.random.default_rng(seed).standard_normal((count, columns))
+    return np.asarray(trainer.predict(sw.Batches(noise, EVALUATION_BATCH), Flow.from_noise).numpy())
+
+
+def axes_of(options: PredictOptions, names: list[str]) -> list[int]:
+    for name in options.axes:
+        if name not in names:
+            raise sw.UserError(f"--axes: the flow has no column {name!r}; {suggest(name, names)}")
+    if len(options.axes) > min(2, len(set(options.axes))):
+        raise sw.UserError(f"--axes names {list(options.axes)}; give one column, or two different ones")
+    return [names.index(name) for name in options.axes or names[:2]]
+
+
+def write_rows(path: Path | None, names: list[str], rows: np.ndarray) -> None:
+    with path.open("w", newline="", encoding="utf-8") if path else nullcontext(sys.stdout) as out:
+        csv.writer(out, lineterminator="\n").writerows([names, *rows.tolist()])
