@@ -1,0 +1,203 @@
+"""A generative adversarial network: the discriminator and the generator are two phases of one trainer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import samplewise as sw
+from samplewise.compat import cntk
+from samplewise.formats.image_sets import read_image_set
+from samplewise.formats.images import write_image
+from samplewise.recipes import image
+from samplewise.recipes.gan import networks
+from samplewise.recipes.gan.networks import Gan
+from samplewise.recipes.gan.samples import Judge, draw, grid, sliced_distance
+
+DEFAULT_LENGTH = "5000 steps"
+DEFAULT_RATES = {"adam": 5e-4, "fsadagrad": 1e-4}
+GRID_SAMPLES = 100
+PROGRESS_SAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Settings(sw.Settings):
+    """Generate images. --data is a folder of IDX files, a .npz file or a folder of pictures; by default, 8x8 digits."""
+
+    may_change = ("samples",)
+
+    validate_every: str = "500 steps"
+    """How often to log a grid of samples, and their scores."""
+    form: Literal["convolutional", "dense"] = "convolutional"
+    """The kind of both networks."""
+    noise: int = 32
+    """The length of the generator's random input."""
+    hidden: int = 256
+    """Units in a dense layer. The dense form adds a layer of twice as many."""
+    channels: tuple[int, ...] = (32, 64)
+    """The channels of each convolutional block, from the image inwards. Each block halves the image."""
+    optimizer: Literal["adam", "fsadagrad"] = "adam"
+    """The update rule of both networks."""
+    lr: float | None = None
+    """The rate. By default 5e-4 for Adam, and 1e-4 per sample for FSAdaGrad."""
+    discriminator_updates: int = 1
+    """Updates of the discriminator on each batch, before the generator's one."""
+    average: str = "10k examples"
+    """The half-life of the moving average of the weights, from which samples are drawn."""
+    image_size: int | None = None
+    """Picture files are resized to this square. By default, to the first one's size, at most 64."""
+    classifier: Path | None = None
+    """A trained run of the image recipe. It adds the scores smallest_class_share and confidence."""
+    samples: int = 10_000
+    """How many images eval draws and scores."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_sizes("noise", "hidden", "channels", "discriminator_updates", "image_size", "samples")
+        self.check_range("lr", 0)
+        sw.Span.parse(self.average, "--average", wall_time=False, zero=False)
+        if not self.channels:
+            raise sw.UserError("--channels is empty; give one number or more, or use --form dense")
+
+
+@dataclass(frozen=True)
+class PredictOptions(sw.PredictOptions):
+    """Draw images, and write them as one grid to --out: by default, samples.png."""
+
+    count: int = GRID_SAMPLES
+    """How many images to draw."""
+    seed: int = 0
+    """Another seed gives other images."""
+
+
+def discriminator_loss(model: Gan, pixels: Tensor) -> dict[str, Tensor]:
+    both = torch.cat([model.centred(pixels), model.fakes(len(pixels), pixels.device)])
+    real, fake = model.discriminator(both).chunk(2)
+    return {"loss": F.softplus(-real) + F.softplus(fake), "accuracy": ((real > 0).float() + (fake < 0).float()) / 2}
+
+
+def generator_loss(model: Gan, pixels: Tensor) -> Tensor:
+    """-log D(G(z)), whose gradient is largest where the discriminator is surest."""
+    return F.softplus(-model.discriminator(model.fakes(len(pixels), pixels.device)))
+
+
+class Samples(sw.Callback):
+    """Logs a grid that is always drawn from the same noise, and the scores of the samples."""
+
+    def __init__(self, run: sw.Run[Settings], model: Gan, pixels: np.ndarray) -> None:
+        self.every = run.settings.validate_every
+        self.model = model
+        self.real = model.centred(torch.from_numpy(pixels[:: max(1, len(pixels) // PROGRESS_SAMPLES)]))
+        self.judge = judge_of(run)
+        self.logged_at: int | None = None
+
+    def on_period(self, trainer: sw.Trainer) -> None:
+        scores = score(self._log_grid(trainer, PROGRESS_SAMPLES), self.real, self.judge)
+        trainer.log.scalars(scores, split="samples")
+        listed = "  ".join(f"{name} {value:.4g}" for name, value in scores.items())
+        trainer.log.print(f"samples  step {trainer.clock.steps:,}  {listed}")
+        self.logged_at = trainer.clock.steps
+
+    def on_end(self, trainer: sw.Trainer) -> None:
+        if self.logged_at != trainer.clock.steps:
+            self._log_grid(trainer, GRID_SAMPLES)
+
+    def _log_grid(self, trainer: sw.Trainer, count: int) -> Tensor:
+        with trainer.evaluating():
+            samples = draw(self.model, count, trainer.seed)
+        trainer.log.image("samples", grid(samples[:GRID_SAMPLES]))
+        return samples
+
+
+def train(run: sw.Run[Settings]) -> None:
+    settings = run.settings
+    parts = read_image_set(settings.data, size=settings.image_size, labelled=False)
+    if "train" not in parts:
+        raise sw.UserError(f"{settings.data} has no training part; add the training images")
+    training = parts["train"] if "test" in parts else parts["train"].split_off(image.TEST_SHARE)[0]
+    pixels, white = training.images, training.full_scale()
+    if pixels.min() == pixels.max():
+        raise sw.UserError(f"{settings.data}: every pixel is {pixels.min()}; check how the images were written")
+    if min(len(pixels), settings.batch, settings.micro_batch or -(-settings.batch // run.workers.count)) < 2:
+        raise sw.UserError(
+            "batch norm cannot train on one image at a time; give three images or more, "
+            "and --batch and --micro-batch of 2 or more for each worker"
+        )
+    run.remember(
+        shape=pixels.shape[1:],
+        full_scale=white,
+        pixel_range=(0, white) if white else (float(pixels.min()), float(pixels.max())),
+        unsplit=None if "test" in parts else parts["train"].fingerprint(),
+    )
+
+    model = build_model(run)
+    samples = Samples(run, model, pixels)
+    phases = [
+        sw.Phase(
+            "discriminator",
+            discriminator_loss,
+            learner_for(model.discriminator, settings),
+            repeat=settings.discriminator_updates,
+        ),
+        sw.Phase("generator", generator_loss, learner_for(model.generator, settings)),
+    ]
+    trainer = run.trainer(model, phases=phases, average=settings.average)
+    # The losses of a game do not rank its checkpoints, so there is no validation, and the newest weights count.
+    run.fit(trainer, run.batches(pixels), until=DEFAULT_LENGTH, callbacks=[samples])
+
+
+def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
+    judge = judge_of(run)
+    pixels = image.held_out_images(run, labelled=False).images
+    model = run.load(build_model(run))
+    phases = [sw.Phase("discriminator", discriminator_loss, ()), sw.Phase("generator", generator_loss, ())]
+    losses = sw.Trainer(model, phases=phases).evaluate(sw.Batches(pixels, image.EVALUATION_BATCH))
+    samples = draw(model, run.settings.samples, run.settings.seed)
+    return score(samples, model.centred(torch.from_numpy(pixels)), judge) | losses
+
+
+def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
+    if options.inputs:
+        raise sw.UserError(f"a GAN takes no input, but got {options.inputs[0]}; to name the picture, use --out")
+    if options.count < 1:
+        raise sw.UserError(f"--count={options.count} draws nothing; give a whole number from 1 up")
+    if not 0 <= options.seed < 2**63:
+        raise sw.UserError(f"--seed={options.seed} is not a seed; give a whole number from 0 to 2**63 - 1")
+    out = options.out or Path("samples.png")
+    write_image(out, grid(draw(run.load(build_model(run)), options.count, options.seed)).numpy())
+    print(out)
+
+
+def build_model(run: sw.Run[Settings]) -> Gan:
+    settings, shape = run.settings, run.facts["shape"]
+    if settings.form == "dense":
+        generator = networks.dense_generator(settings.noise, settings.hidden, shape)
+        discriminator = networks.dense_discriminator(settings.hidden, shape)
+    else:
+        generator = networks.convolutional_generator(settings.noise, settings.hidden, settings.channels, shape)
+        discriminator = networks.convolutional_discriminator(settings.hidden, settings.channels, shape)
+    return Gan(generator, discriminator, settings.noise, *run.facts["pixel_range"])
+
+
+def learner_for(network: nn.Module, settings: Settings) -> sw.Learner:
+    rate = DEFAULT_RATES[settings.optimizer] if settings.lr is None else settings.lr
+    # Momentum is short with either rule, since each network chases a target that the other moves.
+    if settings.optimizer == "fsadagrad":
+        return cntk.fsadagrad(
+            network.parameters(),
+            cntk.learning_parameter_schedule_per_sample(rate),
+            cntk.momentum_schedule(0.5),
+        )
+    return sw.Learner(torch.optim.Adam(network.parameters(), rate, betas=(0.5, 0.999)))
+
+
+def judge_of(run: sw.Run[Settings]) -> Judge | None:
+    return None if run.settings.classifier is None else Judge(run.settings.classifier, run)
+
+
+def score(samples: Tensor, real: Tensor, judge: Judge | None) -> dict[str, float]:
+    return {"distance": sliced_distance(samples, real)} | (judge.scores(samples) if judge else {})
