@@ -30,9 +30,7 @@ def main(killed, whole):
         assert jobs.Job(run, folder, WORKERS).join() == [0] * WORKERS
     assert_same_bits(weights_of(killed), weights_of(whole))
     assert logged(killed) == logged(whole)
-    print(
-        f"{KILLS} kills at {len(set(steps))} steps, {in_writes} leaving a checkpoint half written or half removed:"
-    )
+    print(f"{KILLS} kills at {len(set(steps))} steps, {in_writes} leaving a checkpoint half written or half removed:")
     print(f"the weights have the same bits, and all {len(logged(whole))} logged lines are equal")
 
 

@@ -53,7 +53,8 @@ def train(run, data, *more, **options):
 
 def test_the_built_in_digits(tmp_path):
     cli("train", "image", "--run", tmp_path, "--schedule", "6 epochs")
-    assert json.loads(cli("eval", tmp_path, "--json").out)["accuracy"] > 0.97
+    assert json.loads(cli("eval", tmp_path, "--json", "--confusion", tmp_path / "test.png").out)["accuracy"] > 0.97
+    assert read_image(tmp_path / "test.png").shape == read_image(tmp_path / "pictures/confusion.png").shape
 
 
 def test_every_array_format_gives_the_same_run(tmp_path):

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
 
@@ -69,7 +69,12 @@ def evaluate(folder: Path, recipe_file: str | None, as_one_object: bool, flags: 
 def predict(folder: Path, recipe_file: str | None, device: str | None, flags: list[str]) -> int:
     recipe, saved = _open_run(folder, recipe_file)
     base = getattr(recipe, "PredictOptions", PredictOptions)
-    inputs: Any = ("inputs", tyro.conf.Positional[list[str]], dataclasses.field(default_factory=list))
+    described = tyro.conf.arg(help=base.inputs_are)
+    inputs: Any = (
+        "inputs",
+        Annotated[tyro.conf.Positional[list[str]], described],
+        dataclasses.field(default_factory=list),
+    )
     kind = dataclasses.make_dataclass(
         "Options", [inputs], bases=(base,), namespace={"__doc__": base.__doc__}, frozen=True
     )

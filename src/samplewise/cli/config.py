@@ -64,7 +64,7 @@ def parse_flags(kind: type[T], values: Mapping[str, Any], flags: Sequence[str], 
             raise UserError(f"there is no setting {flag}; {suggest(flag, [*known, '--run', '--workers', '--config'])}")
     # Settings check themselves when built, but only the final combination of values has to be valid.
     unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda self: None, "__doc__": kind.__doc__})
-    defaults = _with_missing(unchecked, values)
+    defaults = _with_defaults(unchecked, values)
     parsed = tyro.cli(unchecked, default=defaults, args=flags, prog=program) if flags else unchecked(**values)
     return kind(**{name: getattr(parsed, name) for name in names})
 
@@ -92,7 +92,7 @@ def fixed_differences(saved: Settings, given: Settings) -> dict[str, str]:
     }
 
 
-def _with_missing(kind: Any, values: Mapping[str, Any]) -> Any:
+def _with_defaults(kind: Any, values: Mapping[str, Any]) -> Any:
     for field in dataclasses.fields(kind):
         if field.default is field.default_factory is dataclasses.MISSING and field.name not in values:
             raise UserError(f"the setting {field.name!r} has no default; give it one in the recipe")

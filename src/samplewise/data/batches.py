@@ -16,7 +16,6 @@ from samplewise.data.examples import Collate, Columns, Examples, examples_of
 from samplewise.data.order import Epoch, Indices, Limit, edges_within
 from samplewise.data.source import MicroBatch, Position, Reader, Share, Source, check_size, cut
 from samplewise.errors import UserError
-from samplewise.tensors import map_tensors, to_device
 
 
 class _Job(NamedTuple):
@@ -144,7 +143,7 @@ class Batches(Source):
             shares = prefetch.in_thread(load, jobs)
         else:
             shares = (load(job) for job in jobs)
-        return shares if device.type == "cpu" else _sent_ahead(shares, device)
+        return shares if device.type == "cpu" else prefetch.on_device(shares, device)
 
 
 def _load(examples: Columns | Examples, seed: int, job: _Job) -> Share:
@@ -153,19 +152,6 @@ def _load(examples: Columns | Examples, seed: int, job: _Job) -> Share:
         MicroBatch(place, size, examples.fetch(indices, seed, job.epoch)) for place, size, indices in micro_batches
     ]
     return Share(loaded, *rest)  # type: ignore[arg-type]
-
-
-def _sent_ahead(shares: Generator[Share, None, None], device: torch.device) -> Generator[Share, None, None]:
-    """Copy each share to the device from pinned memory, which lets the host go on without waiting."""
-    with closing(shares):
-        for share in shares:
-            if device.type == "cuda":
-                pinned = map_tensors(
-                    lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, share.micro_batches
-                )
-                share = share._replace(micro_batches=pinned)
-            sent = [micro._replace(data=to_device(micro.data, device)) for micro in share.micro_batches]
-            yield share._replace(micro_batches=sent)
 
 
 def _check_lengths(lengths: Any, examples: int) -> Indices:

@@ -42,7 +42,8 @@ class Columns:
             rows = np.asarray(column)[indices]
             if rows.dtype.kind not in "biufc":
                 return rows.tolist()
-            return torch.from_numpy(rows.astype(rows.dtype.newbyteorder("="), copy=False))
+            # NumPy aligns its memory by chance, and BLAS may round differently on each alignment.
+            return torch.from_numpy(rows.astype(rows.dtype.newbyteorder("="), copy=False)).clone()
 
         return _map_columns(take, self.data)
 

@@ -4,13 +4,16 @@ import signal
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
 from itertools import islice
 from typing import Any, TypeVar
 
 import torch
 
+from samplewise.data.source import MicroBatch, Share
 from samplewise.errors import warn
 from samplewise.parallel.process import exit_with_parent
+from samplewise.tensors import map_tensors, to_device
 
 Job = TypeVar("Job")
 Loaded = TypeVar("Loaded")
@@ -46,6 +49,27 @@ def in_processes(load: Callable[[Job], Loaded], jobs: Iterator[Job], count: int)
                 yield future.result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def on_device(shares: Generator[Share, None, None], device: torch.device) -> Generator[Share, None, None]:
+    """Send each share to an accelerator. The step fetches the next one while it waits for its own kernels."""
+    ready: deque[Share] = deque()
+
+    def send(data: Any) -> Any:
+        if device.type == "cuda":  # only a copy from pinned memory lets the host go on without waiting
+            data = map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, data)
+        return to_device(data, device)
+
+    def load_next() -> None:
+        if not ready and (share := next(shares, None)) is not None:
+            sent = [MicroBatch(number, examples, send(data)) for number, examples, data in share.micro_batches]
+            ready.append(share._replace(micro_batches=sent, load_next=load_next))
+
+    with closing(shares):
+        load_next()
+        while ready:
+            yield ready.popleft()
+            load_next()
 
 
 def _submitted(

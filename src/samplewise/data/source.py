@@ -43,6 +43,8 @@ class Share(NamedTuple):
     indices: Any = None
     """The whole batch's examples, for error messages."""
     starts_pass: bool = False
+    load_next: Callable[[], None] | None = None
+    """Loads the share after this one. Call it while an accelerator is busy."""
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ With one denominator, the gradients of the totals are added up, and divided once
 With several, each term has to be divided before its backward pass, so the counts are found first.
 """
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,8 @@ class Work(NamedTuple):
     repetition: int
     states: Mapping[int, Any]
     """What the objective carried over from the batch before, by micro-batch."""
+    meanwhile: Callable[[], None] | None
+    """Work for the host while an accelerator computes."""
 
 
 class Accumulated(NamedTuple):
@@ -135,7 +138,13 @@ def _slope(weight: float, count: Number, total: Tensor) -> Tensor:
     """Return `weight / count` like `total`, or zero for a term with no samples."""
     if isinstance(count, Tensor) and not count.is_cpu:
         return torch.where(count != 0, weight / count.to(total.dtype), 0)
-    return torch.full_like(total, weight / float(count) if count else 0.0)
+    slope = weight / float(count) if count else 0.0
+    return _scalar(slope, total.dtype) if total.is_cpu else torch.full_like(total, slope)
+
+
+@functools.lru_cache(maxsize=64)
+def _scalar(value: float, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(value, dtype=dtype, device="cpu")
 
 
 def _usual_count(clock: Clock) -> float:

@@ -108,6 +108,8 @@ class WholeBatch:
         if not layout:
             return Gradient((), [0.0, 0.0], [None] * len(learners), True, True, votes, {})
         pieces = [partial_norms(learner.gradients()) for learner in learners]
+        if work.meanwhile is not None:
+            work.meanwhile()
         numbers = read([*own.numbers, *own.counts, *[norm for piece in pieces for norm in piece]], context.device)
         sums = own_sums = sum_rows(numbers, layout, len(work.micro_batches))
         start = first_norm = len(own.numbers) + len(own.counts)

@@ -87,7 +87,11 @@ class Loop:
                 if share.starts_pass or not source.carries_state:
                     stepper.carried = {}
                 votes = stepper.step(
-                    share.micro_batches, epochs=share.epochs, votes=self._vote(loaded), indices=share.indices
+                    share.micro_batches,
+                    epochs=share.epochs,
+                    votes=self._vote(loaded),
+                    indices=share.indices,
+                    meanwhile=share.load_next,
                 )
                 standing.position = share.position
                 time["data"] += loaded - asked

@@ -78,8 +78,10 @@ class Settings:
 class PredictOptions:
     """The arguments of `samplewise predict`. A recipe's subclass adds its own."""
 
+    inputs_are: ClassVar[str] = "What to predict on."
+    """The help for `inputs`."""
+
     inputs: list[str] = field(default_factory=list)
-    """What to predict on."""
     out: Path | None = None
     """Where to write the result."""
 

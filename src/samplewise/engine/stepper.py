@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -78,6 +78,7 @@ class Stepper:
         phase: str | None = None,
         votes: int = 0,
         indices: Any = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> int:
         """Train on this worker's share of a batch, after which the clock shows `epochs`. Return everyone's votes."""
         clock, model, epoch_size = self.clock, self.context.model, self.epoch_size
@@ -91,7 +92,7 @@ class Stepper:
         size, carried, self.latest = None, self.carried, []
         for update in self.select(phase):
             for repetition in range(update.phase.repeat):
-                gradient = update(Work(micro_batches, clock, repetition, self.carried), votes, measure)
+                gradient = update(Work(micro_batches, clock, repetition, self.carried, meanwhile), votes, measure)
                 votes = gradient.votes
                 examples, samples = gradient.sums[:2]
                 size = size or measure(round(examples), round(samples) if samples - samples == 0 else 0)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 from samplewise import torch_private
 
 Group = dict[str, Any]
+_is_sparse = attrgetter("is_sparse")
 
 
 @dataclass
@@ -24,6 +26,8 @@ class _Bound:
     moments: list[list[Tensor]] = field(default_factory=list)
     steps: list[Tensor] = field(default_factory=list)
     all_steps: Tensor | None = None
+    ones: Any = None
+    """Adding a tensor of the same shape is several times faster than adding the number."""
     is_first_step: bool = False
 
 
@@ -54,7 +58,7 @@ class FusedStep:
             if not parameters:
                 continue
             gradients = [parameter.grad for parameter in parameters]
-            if any(g.is_sparse or g.stride() != p.stride() for g, p in zip(gradients, parameters, strict=True)):
+            if any(map(_is_sparse, gradients)) or [*map(Tensor.stride, gradients)] != [*map(Tensor.stride, parameters)]:
                 if not _match_layouts(parameters):
                     self.forget()
                     return False
@@ -73,7 +77,7 @@ class FusedStep:
             if bound is None:
                 bound = self._bound[index] = self._bind(group, parameters)
             if bound.all_steps is not None:
-                bound.all_steps.add_(1)
+                bound.all_steps.add_(bound.ones)
             self._rule(group, bound, gradients, _kernel_scale(bound, gradients, factor))
         return True
 
@@ -102,7 +106,7 @@ class FusedStep:
             # Views of one tensor, so that counting a step is one addition.
             counts = [float(state.get("step", 0)) for state in states]
             bound.all_steps = torch.tensor(counts, dtype=torch.float32).to(device, non_blocking=True)
-            bound.steps = list(bound.all_steps.unbind())
+            bound.steps, bound.ones = list(bound.all_steps.unbind()), torch.ones_like(bound.all_steps)
             for state, step in zip(states, bound.steps, strict=True):
                 state["step"] = step
         for name in names:

@@ -10,5 +10,8 @@ CATALOG = {
     "ppo": "Proximal policy optimization, on a Gymnasium environment",
     "acoustic": "DNN or LSTM acoustic model, on Kaldi or HTK data",
     "speech-speaker": "Joint model of speech states and speakers, on Kaldi or HTK data",
+    "forecast": "ConvLSTM forecaster of a satellite series, on array stacks or dated GeoTIFFs",
+    "video": "3-D convolutional action classifier, on video files",
+    "group-activity": "What each person and their group do, on Volleyball or Collective Activity data",
 }
 """Each recipe's name and purpose. Its module has the same name, with underscores for hyphens."""

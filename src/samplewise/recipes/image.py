@@ -16,6 +16,7 @@ import samplewise as sw
 from samplewise.errors import suggest, warn
 from samplewise.formats import images, paths
 from samplewise.formats.image_sets import LabelledImages, read_image_set
+from samplewise.recipes.confusion import ConfusionAtEnd, draw_confusion
 
 TEST_SHARE = 0.1
 EVALUATION_BATCH = 256
@@ -47,6 +48,8 @@ class Settings(sw.Settings):
     """Picture files are resized to this square. By default, to the first one's size, at most 64."""
     histograms_every: str | None = None
     """How often to log histograms of the weights and gradients."""
+    confusion: Path | None = None
+    """For eval: draw the confusion matrix of the test part in this file."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -151,19 +154,32 @@ def train(run: sw.Run[Settings]) -> None:
     )
     rate = sw.cosine(settings.lr, over=schedule, warmup=sw.Span(schedule.amount / 20, schedule.unit))
     trainer = run.trainer(model, objective, sw.Learner(torch.optim.Adam(model.parameters()), lr=rate))
+    actual = class_numbers(validation, run)
+    held_out = sw.Batches((validation.images, actual), EVALUATION_BATCH)
+    callbacks: list[sw.Callback] = [
+        ConfusionAtEnd(run, classes, lambda trainer: (actual, trainer.predict(held_out).argmax(1)))
+    ]
+    if settings.histograms_every:
+        callbacks.append(sw.Histograms(settings.histograms_every))
     run.fit(
         trainer,
         run.batches(Shifted(training.images, class_numbers(training, run), settings.shift)),
         until=schedule,
-        validation=sw.Batches((validation.images, class_numbers(validation, run)), EVALUATION_BATCH),
-        callbacks=[sw.Histograms(settings.histograms_every)] if settings.histograms_every else [],
+        validation=held_out,
+        callbacks=callbacks,
     )
 
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     test = held_out_images(run)
     trainer = sw.Trainer(run.load(build_model(run)), objective)
-    return trainer.evaluate(sw.Batches((test.images, class_numbers(test, run)), EVALUATION_BATCH))
+    actual = class_numbers(test, run)
+    batches = sw.Batches((test.images, actual), EVALUATION_BATCH)
+    if run.settings.confusion is not None:
+        predicted = trainer.predict(batches).argmax(1)
+        if run.workers.is_leader:
+            draw_confusion(run.settings.confusion, actual, predicted, run.facts["classes"], "Test")
+    return trainer.evaluate(batches)
 
 
 def held_out_images(run: sw.Run[Any], *, labelled: bool = True) -> LabelledImages:
