@@ -123,7 +123,8 @@ def _split(lines: Sequence[str], delimiter: str, *, strict: bool) -> Iterator[_R
 
 def _delimiter(lines: Sequence[str], decimal: Decimal | None) -> str:
     """Return the delimiter that divides most rows, and leaves the most digits in cells that are numbers."""
-    sample = list(islice((line for line in lines if re.search("[0-9]", line) and line[0] != "#"), _SAMPLE_ROWS))
+    head = [line for line in lines[:_SAMPLE_ROWS] if not line.startswith("# ")]
+    sample = [line for line in head if re.search("[0-9]", line)]
 
     def digits(delimiter: str) -> int:
         rows = [row.cells for row in _split(sample, delimiter, strict=False)]
@@ -131,9 +132,18 @@ def _delimiter(lines: Sequence[str], decimal: Decimal | None) -> str:
             return -1
         return sum(sum(map(str.isdigit, cell)) for cells in rows for cell in cells if _is_numeric(cell))
 
+    def has_header(delimiter: str) -> bool:
+        rows = list(_split(head, delimiter, strict=False))
+        wordy = (row.cells for row in rows if not any(map(_is_numeric, row.cells)))
+        return bool(rows) and _usual_width(rows) in map(len, wordy)
+
     # Commas can be both delimiters and decimal marks only where the numbers are quoted.
     splits_numbers = decimal == "comma" and not any('"' in line for line in sample)
-    return max((each for each in _DELIMITERS if not (each == "," and splits_numbers)), key=digits)
+    ranked = sorted((each for each in _DELIMITERS if not (each == "," and splits_numbers)), key=digits, reverse=True)
+    # Spaces also lie between the numbers inside a text, such as an address.
+    if ranked[0] == " " and digits(ranked[1]) > 0 and has_header(ranked[1]) and not has_header(" "):
+        return ranked[1]
+    return ranked[0]
 
 
 def _usual_width(rows: Sequence[_Row]) -> int:
