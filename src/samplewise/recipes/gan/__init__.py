@@ -91,7 +91,8 @@ class Samples(sw.Callback):
     def __init__(self, run: sw.Run[Settings], model: Gan, pixels: np.ndarray) -> None:
         self.every = run.settings.validate_every
         self.model = model
-        self.real = model.centred(torch.from_numpy(pixels[:: max(1, len(pixels) // PROGRESS_SAMPLES)]))
+        rows = np.random.RandomState(0).permutation(len(pixels))[:PROGRESS_SAMPLES]
+        self.real = model.centred(torch.from_numpy(pixels[rows]))
         self.judge = judge_of(run)
         self.logged_at: int | None = None
 
