@@ -1,13 +1,14 @@
 import json
 import math
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from samplewise.recipes import CATALOG
-from tests.support import ROOT, assert_same_bits, cli, weights_of
+from tests.support import ENVIRONMENT, ROOT, assert_same_bits, cli, weights_of
 
 RECIPE = ROOT / "examples/own_recipe.py"
 
@@ -82,6 +83,7 @@ def test_init_from_reports_what_did_not_match(tmp_path):
         (["train", RECIPE, "--run", "run", "--config", "type.toml"], "give a whole number"),
         (["train", RECIPE, "--run", "run", "--config", "syntax.toml"], "line 1"),
         (["train", RECIPE, "--run", "type.toml"], "is a file"),
+        (["train", RECIPE, "--run", "run", "--until", "5", "epochs"], "put it in quotes"),
         (["eval", "absent"], "absent is no folder"),
         (["eval", "."], "has no config.toml"),
         (["eval", "run", "--width", "3"], "trained with other settings"),
@@ -108,3 +110,28 @@ def test_a_run_folder_cannot_bring_its_own_code(tmp_path):
 def test_workers_report_a_mistake_once(tmp_path):
     said = cli("train", "image", "--run", tmp_path / "run", "--data", tmp_path / "absent", "--workers", 2, status=2).err
     assert said == f"samplewise: error: {tmp_path / 'absent'} does not exist; check the path\n"
+
+
+def test_the_launcher_passes_a_signal_on_and_waits_for_the_save(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "samplewise",
+        "train",
+        RECIPE,
+        "--run",
+        tmp_path,
+        "--workers",
+        "2",
+        "--until",
+        "1 h",
+    ]
+    with subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            next(line for line in launcher.stderr if line.startswith("validation"))
+            launcher.send_signal(signal.SIGINT)
+            assert "Traceback" not in launcher.stderr.read()
+            assert launcher.wait() == 130
+        finally:
+            launcher.kill()
+    assert json.loads((tmp_path / "summary.json").read_text())["status"] == "interrupted"

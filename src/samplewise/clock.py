@@ -17,6 +17,14 @@ _SPAN = re.compile(
 )
 
 
+class _Uncounted(float):
+    pass
+
+
+UNCOUNTED: float = _Uncounted()
+"""The epochs of a step on data of unknown size: zero, but an error for a span that would wait for them."""
+
+
 class Clock(NamedTuple):
     """How far a run has come, over all workers. It also measures the size of one update."""
 
@@ -55,6 +63,8 @@ class Span:
     def read(self, clock: Clock) -> float:
         """Return the clock's reading in this span's unit."""
         reading: float = getattr(clock, self.unit)
+        if reading is UNCOUNTED:
+            raise UserError(f"{self} would never pass: this loop counts no epochs; pass epoch_size= to Trainer")
         return reading
 
     def fraction(self, clock: Clock, seconds: float = 0.0) -> float:

@@ -25,7 +25,7 @@ def test_several_learners_share_one_backward_pass():
     model, reference = mlp(), mlp()
     sw.Trainer(model, squared_error, optimizers(model)).fit(BATCHES, until="1 epoch")
     stock = optimizers(reference)
-    for batch in BATCHES:
+    for batch in BATCHES.epoch(0):
         plain_step(stock, squared_error(reference, batch))
     assert_same(model.state_dict(), reference.state_dict())
 
@@ -46,7 +46,7 @@ def test_phases_repeat_take_turns_and_share_learners():
     assert trainer.clock == (4, 40, 40, 1.0)
 
     whole, head = sgd(reference).optimizer, sgd(reference[2]).optimizer
-    for step, batch in enumerate(BATCHES):
+    for step, batch in enumerate(BATCHES.epoch(0)):
         for optimizer, loss in [(whole, squared_error)] * 2 + [(head, size)] + [(whole, size)] * (step % 2 == 0):
             plain_step([optimizer], loss(reference, batch))
     assert_same(model.state_dict(), reference.state_dict())

@@ -194,7 +194,7 @@ def test_the_callers_generators_are_left_alone():
 def test_step_is_the_update_of_fit():
     fitted, stepped = trainer_of(noisy=True), trainer_of(noisy=True, epoch_size=40)
     fitted.fit(sw.Batches(regression(40), 10, 5), until="1 epoch")
-    for inputs, targets in BATCHES:
+    for inputs, targets in BATCHES.epoch(0):
         stepped.step(*zip(inputs.split(5), targets.split(5), strict=True))
     assert_same_bits(stepped.model.state_dict(), fitted.model.state_dict())
     assert stepped.clock == fitted.clock
@@ -249,6 +249,82 @@ def test_the_moving_average_is_evaluated_and_saved(tmp_path):
     assert_same_bits(trainer.model[0].weight, history[-1])
 
 
+def test_a_second_fit_has_its_own_best_and_patience(tmp_path):
+    trainer = trainer_of(scripted(1, 2, 3, 9, 8, 7), run_dir=tmp_path, average="1 step")
+    for data in (BATCHES, sw.Batches(regression(20), 10)):
+        metrics = trainer.fit(data, until="6 epochs", validation=data, callbacks=[sw.EarlyStopping(2)])
+    assert (metrics, trainer.clock.epochs) == ({"loss": 7}, 6)
+    trainer.load_best()
+    assert_same_bits(trainer.model.state_dict(), weights_of(tmp_path))
+
+
+def test_a_rerun_skips_the_fit_that_it_has_left_behind(tmp_path):
+    def script(folder, fails_at=None):
+        trainer = trainer_of(run_dir=tmp_path / folder)
+        fail = sw.Every("1 step", lambda trainer: 1 / (trainer.clock.steps != fails_at))
+        trainer.fit(BATCHES, until="50 epochs", validation=BATCHES, callbacks=[sw.EarlyStopping(1, min_delta=9)])
+        plateau = sw.Plateau(patience=2, min_delta=9)
+        trainer.fit(BATCHES, until="9 epochs", validation=BATCHES, checkpoint_every="1 step", callbacks=[plateau, fail])
+        return trainer.model.state_dict()
+
+    with pytest.raises(ZeroDivisionError):
+        script("stopped", fails_at=19)
+    assert_same_bits(script("stopped"), script("whole"))
+    assert logged(tmp_path / "stopped") == logged(tmp_path / "whole")
+
+
+def test_a_save_inside_rounds_includes_the_rounds_validation(tmp_path):
+    trainer = trainer_of(run_dir=tmp_path)
+    for clock in trainer.rounds(
+        until="9 steps",
+        validation=lambda: {"loss": trainer.clock.steps},
+        validate_every="1 step",
+        callbacks=[sw.Plateau()],
+    ):
+        if clock.steps == 2:
+            break
+        trainer.step(regression())
+        trainer.save()
+    assert trainer_of(run_dir=tmp_path).learners[0].scale == 0.5
+
+
+def test_a_data_loader_goes_on_from_the_same_example_or_not_at_all(tmp_path):
+    def run(size, until):
+        trainer = trainer_of(run_dir=tmp_path)
+        trainer.fit(DataLoader(TensorDataset(*regression(100)), size, shuffle=True), until=until)
+        return trainer.clock
+
+    run(10, "4 steps")
+    with pytest.raises(sw.UserError, match="finish the epoch as it began"):
+        run(30, "1 epoch")
+    assert run(20, "1 epoch") == (7, 100, 100, 1.0)
+
+
+def test_a_sparse_buffer_is_checkpointed(tmp_path):
+    for graph in (torch.eye(3), torch.zeros(3, 3)):
+        model = mlp()
+        model.register_buffer("graph", graph.to_sparse())
+        sw.Trainer(model, squared_error, sgd(model), run_dir=tmp_path).fit(BATCHES, until="2 steps")
+        assert torch.equal(model.graph.to_dense(), torch.eye(3))
+
+
+def test_a_foreign_log_is_not_replaced(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("mine")
+    with pytest.raises(sw.UserError, match="belongs to no run"):
+        trainer_of(run_dir=tmp_path)
+
+
+def test_a_run_that_cannot_learn_says_so():
+    with pytest.warns(sw.SamplewiseWarning, match="no learner's parameter got a gradient"):
+        trainer_of(lambda model, batch: squared_error(model, batch).detach()).step(regression())
+    model = mlp()
+    learner = sw.Learner(torch.optim.SGD(model.parameters()), lr=sw.cosine(0.1, over="1 epoch"))
+    with pytest.raises(sw.UserError, match="pass epoch_size="):
+        sw.Trainer(model, squared_error, learner).step(regression())
+    with pytest.warns(sw.SamplewiseWarning, match="the rate is 0 from step 4"):
+        sw.Trainer(model, squared_error, learner).fit(BATCHES, until="2 epochs")
+
+
 def uneven(model, batch):
     return {"loss": squared_error(model, batch)} | ({"extra": 1.0} if len(batch[0]) == 6 else {})
 
@@ -269,6 +345,7 @@ def uneven(model, batch):
         (lambda: trainer_of().fit(BATCHES, until="1 epoch", validation=BATCHES, best="spread"), "'max spread'"),
         (lambda: trainer_of(precision="fp8"), "precision"),
         (lambda: trainer_of().save(), "run_dir"),
+        (lambda: sw.Trainer(mlp(), squared_error, run_dir="absent"), "holds no checkpoint"),
         (lambda: sw.mean(torch.ones(3, 3, 3), mask=torch.ones(3, 3) > 0), "same dimensions"),
     ],
 )

@@ -122,6 +122,18 @@ def a_data_loader_is_evaluated_once():
     return sw.Trainer(mlp(), squared_error).evaluate(DataLoader(TensorDataset(*regression(101)), 8, shuffle=True))
 
 
+def a_list_of_batches_is_predicted_once():
+    return sw.Trainer(mlp()).predict([regression(4, seed) for seed in range(5)])
+
+
+def one_worker_asks_to_stop():
+    model = mlp()
+    trainer = sw.Trainer(model, squared_error, sgd(model))
+    stop = sw.Every("5 steps", lambda trainer: trainer.workers.is_leader and trainer.stop())
+    trainer.fit(sw.Batches(regression(), 12, 4), until="9 epochs", callbacks=[stop])
+    return trainer.clock.steps, model.state_dict()
+
+
 def a_model_of_several_buckets():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 2100), nn.Linear(2100, 2100), nn.Linear(2100, 1), nn.Flatten(0)).double()
@@ -143,6 +155,8 @@ SAME_ON_ANY_NUMBER = [
     streams,
     an_own_loop,
     a_data_loader_is_evaluated_once,
+    a_list_of_batches_is_predicted_once,
+    one_worker_asks_to_stop,
     a_model_of_several_buckets,
 ]
 

@@ -33,7 +33,7 @@ def fit(trainer, data, callbacks, validation=None):
 
 def augmented(folder, callbacks):
     model = mlp(noisy=True)
-    rate, betas = sw.cosine(0.01, over="50 steps"), (0.9, sw.half_life("500 samples"))
+    rate, betas = sw.cosine(0.01, over=f"{STEPS} steps"), (0.9, sw.half_life("500 samples"))
     learner = sw.Learner(torch.optim.AdamW(model.parameters(), eps=1e-3), lr=rate, betas=betas, clip=sw.GlobalNorm(1))
     trainer = sw.Trainer(model, squared_error, learner, run_dir=folder, average="5 steps")
     fit(trainer, sw.Batches(problems.Augmented(101), 12, 4, loaders=2), callbacks)

@@ -5,12 +5,15 @@ import tomllib
 import types
 import typing
 from collections.abc import Mapping, Sequence
+from enum import Enum
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tomli_w
 import tyro
 
+from samplewise.clock import Clock
 from samplewise.engine.recipe import Settings
 from samplewise.errors import UserError, suggest
 from samplewise.formats.text import read_text
@@ -61,7 +64,11 @@ def parse_flags(kind: type[T], values: Mapping[str, Any], flags: Sequence[str], 
             and flag not in ("--", "--help", *known)
             and flag.replace("--no-", "--", 1) not in known
         ):
-            raise UserError(f"there is no setting {flag}; {suggest(flag, [*known, '--run', '--workers', '--config'])}")
+            others = sorted({*known, "--run", "--workers", "--config"} - {flag})
+            raise UserError(f"there is no setting {flag}; {suggest(flag, others)}")
+    for amount, unit in pairwise(flags):
+        if "until" in names and amount[:1].isdigit() and unit.removesuffix("s") + "s" in (*Clock._fields, "mins"):
+            raise UserError(f"a span is one argument; put it in quotes: '{amount} {unit}'")
     # Settings check themselves when built, but only the final combination of values has to be valid.
     unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda self: None, "__doc__": kind.__doc__})
     defaults = _with_defaults(unchecked, values)
@@ -109,6 +116,8 @@ def _holds_paths(hint: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.name
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
     return "None" if value is None else str(value.resolve()) if isinstance(value, Path) else value
@@ -130,6 +139,8 @@ def _convert(value: Any, hint: Any, folder: Path) -> Any:
         kinds = arguments[:1] * len(value) if origin is list or arguments[-1] is ... else arguments
         if len(kinds) == len(value):
             return origin(_convert(item, kind, folder) for item, kind in zip(value, kinds, strict=True))
+    elif isinstance(hint, type) and issubclass(hint, Enum) and value in list(hint.__members__):
+        return hint[value]
     elif hint is Path and isinstance(value, str):
         path = Path(value).expanduser()
         return folder / path if not path.exists() and (folder / path).exists() else path

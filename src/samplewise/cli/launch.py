@@ -17,6 +17,12 @@ def is_worker() -> bool:
     return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def announce_worker() -> None:
+    """Leave this process's number where the launcher looks when it has a signal to pass on."""
+    if _MESSAGE_FILE in os.environ:
+        Path(os.environ[_MESSAGE_FILE]).with_name(f"worker-{os.getpid()}").touch()
+
+
 def fail(message: str, status: int) -> int:
     """Print an error. Of several workers only the first is heard, through the launcher."""
     if _MESSAGE_FILE in os.environ:
@@ -60,7 +66,22 @@ def launch(workers: int, arguments: list[str]) -> int:
             rdzv_endpoint="127.0.0.1:0",
             local_addr="127.0.0.1",
             max_restarts=0,
+            signals_to_handle="SIGHUP,SIGQUIT",
         )
+        received: list[int] = []
+
+        # Torch's own handler kills the workers after 30 seconds, saved or not, and ignores a second Ctrl-C.
+        def pass_on(number: int, _: object) -> None:
+            processes = [int(path.name.removeprefix("worker-")) for path in Path(scratch).glob("worker-*")]
+            if len(processes) < workers:
+                raise SignalException("stopped while starting", sigval=signal.Signals(number))
+            is_second = number == signal.SIGINT and number in received
+            received.append(number)
+            for process in processes:
+                with suppress(ProcessLookupError):
+                    os.kill(process, signal.SIGKILL if is_second else number)
+
+        handlers = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             elastic_launch(config, sys.executable)("-P", "-m", "samplewise", *arguments)
         except SignalException as stopped:
@@ -70,10 +91,14 @@ def launch(workers: int, arguments: list[str]) -> int:
         else:
             return 0
         finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
             os.environ.clear()
             os.environ.update(environment)
         if message_file.exists():
             return fail(*json.loads(message_file.read_text()))
+    if received:
+        return 128 + received[0]
     for rank, code in codes.items():
         if code < 0 and -code != signal.SIGTERM:  # SIGTERM is how the launcher ends the survivors
             name = signal.Signals(-code).name

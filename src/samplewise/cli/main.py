@@ -27,6 +27,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status: 2 for a user's mistake, 1 for a run that failed."""
+    launch.announce_worker()
     with warnings.catch_warnings():
         warnings.showwarning = _plain_warnings(warnings.showwarning)
         warnings.simplefilter("always", SamplewiseWarning)

@@ -16,6 +16,7 @@ from samplewise.data.examples import Collate, Columns, Examples, examples_of
 from samplewise.data.order import Epoch, Indices, Limit, edges_within
 from samplewise.data.source import MicroBatch, Position, Reader, Share, Source, check_size, cut
 from samplewise.errors import UserError
+from samplewise.parallel.process import current_seed
 
 
 class _Job(NamedTuple):
@@ -60,6 +61,7 @@ class Batches(Source):
         self.total_length = None if total_length is None else check_size("total_length", total_length)
         self.micro_size = None if micro_size is None else check_size("micro_size", micro_size)
         self.shuffle = shuffle
+        self._passes = 0
         self.lengths = None if lengths is None else _check_lengths(lengths, self.examples)
         self.loaders = loaders and check_size("loaders", loaders)
 
@@ -77,7 +79,9 @@ class Batches(Source):
             yield batch
 
     def __iter__(self) -> Iterator[Any]:
-        return self.epoch()
+        """Yield the next epoch, under the seed of `setup`. No checkpoint holds this count; `epoch` needs none."""
+        self._passes += 1
+        return self.epoch(self._passes - 1, seed=current_seed())
 
     def for_training(self, start: Position, reader: Reader, clock: Callable[[], Clock]) -> Generator[Share, None, None]:
         epochs: dict[tuple[int, Limit], Epoch] = {}

@@ -25,7 +25,7 @@ class Buffers:
             (torch_private.buffer_table(module), name)
             for module in model.modules()
             for name, buffer in module.named_buffers(recurse=False)
-            if id(buffer) in kept and buffer.numel() and not buffer.is_sparse
+            if id(buffer) in kept and _can_change(buffer)
         ]
         self._tensors: list[Tensor] = []
         self._before = self._after = Buckets([])
@@ -106,6 +106,12 @@ class Buffers:
         if self._slots:
             _restore_slots(self._slots, self._tensors)
             torch_private.copy_([tensor.detach() for tensor in self._tensors], source.views)
+
+
+def _can_change(buffer: Tensor) -> bool:
+    if buffer.layout is not torch.strided or not buffer.numel():
+        return False
+    return not any(size > 1 and not stride for size, stride in zip(buffer.shape, buffer.stride(), strict=True))
 
 
 def _restore_slots(slots: Sequence[tuple[dict[str, Tensor], str]], tensors: Sequence[Tensor]) -> None:

@@ -25,6 +25,10 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     try:
         with torch.no_grad():
             yield
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+        raise UserError("evaluation runs without gradients; take yours under `with torch.enable_grad():`") from error
     finally:
         model.train(modes[0][1])
         for module, training in modes:

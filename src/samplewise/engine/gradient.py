@@ -14,7 +14,7 @@ from samplewise.engine.context import Context
 from samplewise.engine.graphs import Graphs
 from samplewise.engine.metrics import sum_rows
 from samplewise.engine.objective import Layout, Objective
-from samplewise.errors import UserError
+from samplewise.errors import UserError, warn
 from samplewise.learners.clipping import partial_norms
 from samplewise.learners.learner import Learner
 from samplewise.parallel.all_reduce import GradientSum
@@ -57,6 +57,7 @@ class WholeBatch:
         # Both are a guess from the update before, so that even an idle worker knows what to exchange.
         self._terms = 1
         self._layout: Layout = ()
+        self._has_warned = False
 
     def __call__(self, work: Work, learners: Sequence[Learner], votes: int) -> Gradient:
         workers, buffers = self._context.workers, self._context.buffers
@@ -122,6 +123,8 @@ class WholeBatch:
         counts = sums[3:loss_end:2]
         if own.counts:
             _check_counts(numbers[len(own.numbers) : first_norm], counts, work.clock)
+        if learners and any(counts) and not any(pieces) and not keeps_own_buffers(learners, work.clock):
+            self._warn_of_no_gradient(work.clock)
         parts: list[Part | None] = []
         for learner, norm in zip(learners, norms, strict=True):
             seen = own_sums if learner.is_local(work.clock) else sums
@@ -139,6 +142,14 @@ class WholeBatch:
             votes,
             own.states,
         )
+
+    def _warn_of_no_gradient(self, clock: Clock) -> None:
+        if self._context.workers.is_leader and not self._has_warned:
+            warn(
+                f"at step {clock.steps + 1:,}, no learner's parameter got a gradient; return the loss without "
+                ".item() or .detach(), and build the optimizer on this model's parameters"
+            )
+        self._has_warned = True
 
 
 def keeps_own_buffers(learners: Sequence[Learner], clock: Clock) -> bool:

@@ -1,6 +1,7 @@
 """The loop around the steps: when to report, validate, call back, save and stop."""
 
 import functools
+import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from samplewise import seeds
 from samplewise.clock import Clock, Span, parse_limits
-from samplewise.data.source import Position, Reader, Source
+from samplewise.data.source import Position, Reader, Share, Source
 from samplewise.engine import votes as vote
 from samplewise.engine.callbacks import Callback
 from samplewise.engine.reports import Reports
@@ -62,24 +63,26 @@ class Loop:
         self._started = self._saved_at = self._drawn_at = perf_counter()
         self._seconds_before = self._standing.seconds
         self._talked = self._workers.seconds
+        self.wishes = 0
+        """This worker's votes to stop or save, from `trainer.stop` and `trainer.save`."""
         self.ending: str | None = None
         """The status that the loop will end with, once that is decided."""
 
     def validate_on(self, validation: Callable[[], Mapping[str, float]], every: Span) -> None:
         self._validation, self._validate_every = validation, every
 
-    def fit(self, source: Source, start: Position) -> None:
+    def fit(self, source: Source) -> None:
         stepper, standing, context = self._stepper, self._standing, self._stepper.context
-        if self._has_ended():
+        if not self._begin(self._workers.gather(source.describe())[0]):
             return
-        shares = source.for_training(
-            start, Reader(context.seed, context.workers, context.device), lambda: stepper.clock
-        )
+        start = Position(*standing.position or (math.ceil(stepper.clock.epochs), 0, self._workers.count))
+        reader = Reader(context.seed, context.workers, context.device)
+        shares = source.for_training(start, reader, lambda: stepper.clock)
         time = standing.time
         with self._running(), closing(shares):
             while self.ending is None:
                 asked = perf_counter()
-                share = next(shares, None)
+                share = self._next(shares)
                 if share is None:
                     self._run_out_of_data()
                     break
@@ -98,8 +101,17 @@ class Loop:
                 time["compute"] += perf_counter() - loaded
                 self._after(before, votes, report=self._reports.every.crossed(before, stepper.clock))
 
+    def _next(self, shares: Iterator[Share]) -> Share | None:
+        try:
+            return next(shares, None)
+        except Exception:
+            # A signal to the whole process group also ends a DataLoader's processes.
+            if self._signals.votes and self._workers.count == 1:
+                self._interrupt(self._signals.votes)
+            raise
+
     def rounds(self) -> Iterator[Clock]:
-        if self._has_ended():
+        if not self._begin(self._standing.data):
             return
         with self._running():
             while self.ending is None:
@@ -124,21 +136,25 @@ class Loop:
             metrics = self._validate()
             for callback in self._callbacks.values():
                 self._call_back(callback.on_validation, metrics)
-        for period, callback in self._periodic:
-            if period.crossed(before, clock):
-                self._call_back(callback.on_period)
+        due = [callback for period, callback in self._periodic if period.crossed(before, clock)]
+        for callback in due:
+            self._call_back(callback.on_period)
+        if validates or due:
+            self._decide_ending(votes := votes | self._gather_votes())
+        elif self._workers.count == 1:
+            votes |= self._signals.votes  # nobody has to agree, so a signal need not wait for the next step
         if self.ending is None:
             if votes & vote.SIGNALLED:
                 self._interrupt(votes)
             by_clock = self._save_every.unit != "seconds" and self._save_every.crossed(before, clock)
             if by_clock or votes & vote.SAVE or self._is_best:
-                self.save()
+                self._save()
         if perf_counter() - self._drawn_at > _REDRAW_SECONDS:
             self._draw()
         self._talked = self._workers.seconds
 
     def _vote(self, now: float) -> int:
-        votes = self._signals.votes
+        votes = self._signals.votes | self.wishes
         if self._workers.is_leader:  # its stopwatch is the one that is saved
             if self._seconds(now) >= self._time_limit:
                 votes |= vote.OUT_OF_TIME
@@ -156,34 +172,48 @@ class Loop:
         for limit in self._clock_limits:
             if limit.reached(self._stepper.clock):
                 self.ending = "finished"
+        if votes & vote.STOP:
+            self.ending = self.ending or "stopped early"
         if votes & vote.OUT_OF_TIME:
             self.ending = self.ending or "out of time"
 
-    def _has_ended(self) -> bool:
-        """Say whether there is nothing to do, so that running a finished run again changes nothing."""
-        standing, until = self._standing, " or ".join(map(str, self._limits))
-        spent = self._workers.gather(standing.seconds)[0]
-        self._decide_ending(vote.OUT_OF_TIME if spent >= self._time_limit else 0)
-        at_an_end = standing.ended_at == self._stepper.clock.steps
-        if at_an_end and standing.status == "stopped early" and standing.until == until:
-            self.ending = standing.status
-        if self.ending is None or not at_an_end:
-            standing.until = until
+    def _begin(self, data: str) -> bool:
+        """Take up the run where it stands. Return False if there is nothing to do, so that nothing is written."""
+        saver, standing, clock = self._saver, self._standing, self._stepper.clock
+        until, at_an_end = " or ".join(map(str, self._limits)), standing.ended_at == clock.steps
+        if [data, until] in standing.earlier:
+            self._trainer.log.print(f"already beyond {until}, at {describe(clock, {})}")
             return False
-        if not self._saver.is_published():
-            self._saver.publish(self._saver.save())
-            self._saver.release()
-        self._trainer.log.print(
-            f"{standing.status} already, at {describe(self._stepper.clock, {})}; raise until to go on"
-        )
+        other_data = standing.data not in ("", data)
+        if other_data and not (saver.has_looped and (at_an_end or not self._trainer.resumed)):
+            raise UserError(
+                f"{saver.folder.path if saver.folder else 'the run'} was trained on {standing.data}, and this is "
+                f"{data}; give it the same data, or train in another folder"
+            )
+        repeats = not other_data and standing.until == until
+        if saver.has_looped and at_an_end and not repeats:
+            standing.callbacks = {}  # a script's next `fit` brings callbacks of its own
+        for name, callback in self._callbacks.items():
+            if name in standing.callbacks:
+                callback.load_state_dict(standing.callbacks[name])
+
+        self._decide_ending(vote.OUT_OF_TIME if self._workers.gather(standing.seconds)[0] >= self._time_limit else 0)
+        if at_an_end and (self.ending is not None or (repeats and standing.status == "stopped early")):
+            if not saver.is_published():
+                saver.publish(saver.save())
+                saver.release()
+            self._trainer.log.print(f"{standing.status} already, at {describe(clock, {})}; raise until to go on")
+            return False
+        if at_an_end and not repeats:
+            standing.earlier.append([standing.data, standing.until])
+        if other_data or self._validation is None:
+            standing.forget_validation()
+        standing.data, standing.until, standing.position = data, until, None if other_data else standing.position
         return True
 
     @contextmanager
     def _running(self) -> Iterator[None]:
         saver, standing, log = self._saver, self._standing, self._trainer.log
-        for name, callback in self._callbacks.items():
-            if name in standing.callbacks:
-                callback.load_state_dict(standing.callbacks[name])
         with self._signals.caught():
             try:
                 saver.hold()
@@ -224,7 +254,7 @@ class Loop:
         for callback in self._callbacks.values():
             self._call_back(callback.on_end)
         standing.status, standing.ended_at = self.ending or "finished", clock.steps
-        self.save(publish=True)
+        self._save(publish=True)
         spent = sum(standing.time.values()) or 1.0
         shares = ", ".join(f"{name} {seconds / spent:.0%}" for name, seconds in standing.time.items())
         self._trainer.log.print(f"{standing.status} at {describe(clock, {})} after {standing.seconds:.1f} s: {shares}")
@@ -239,7 +269,7 @@ class Loop:
 
     def _interrupt(self, votes: int) -> None:
         self._standing.status = "interrupted"
-        self.save(publish=True)
+        self._save(publish=True)
         outcome = "saved; run the same command to go on" if self._saver.folder else "there is no run_dir to save in"
         self._trainer.log.print(f"interrupted at {describe(self._stepper.clock, {})}: {outcome}")
         raise Interrupted(vote.signal_number(votes))
@@ -267,7 +297,7 @@ class Loop:
             seeds.reseed(seeds.derive(context.seed, seeds.Purpose.CALLBACK, self._stepper.clock.steps), context.device)
             method(self._trainer, *arguments)
 
-    def save(self, *, publish: bool = False) -> None:
+    def _save(self, *, publish: bool = False) -> None:
         standing, started = self._standing, perf_counter()
         standing.seconds = self._seconds(started)
         standing.callbacks = {name: callback.state_dict() for name, callback in self._callbacks.items()}
@@ -275,6 +305,7 @@ class Loop:
         if publish:
             self._saver.publish(checkpoint)
         self._is_best, self._saved_at = False, perf_counter()
+        self.wishes &= ~vote.SAVE
         standing.time["checkpoints"] += self._saved_at - started
 
     def _done(self) -> float:

@@ -37,16 +37,20 @@ class Saver:
         self.standing = Standing()
         self.driver = "script"
         """Who makes the steps: "fit", "rounds", or a loop in the user's "script"."""
+        self.has_looped = False
+        """Whether this trainer has been through a `fit` or `rounds`."""
         self._generators_for_rounds: dict[str, Any] | None = None
         self._stepper = stepper
         self._workers = stepper.context.workers
         self._user_state = dict(user_state)
-        self._is_held = False
+        self._is_held = self._was_held = False
 
     def hold(self) -> None:
         if (folder := self.folder) is not None and not self._is_held:
+            if not self._was_held:  # state that cannot be saved should not cost a run
+                encoding.encode({name: part.state_dict() for name, part in self._user_state.items()}, {})
             self._workers.from_leader(lambda: folder.hold() and None)
-            self._is_held = True
+            self._is_held = self._was_held = True
 
     def release(self) -> None:
         self._is_held = False
@@ -111,7 +115,7 @@ class Saver:
     def weights(self) -> dict[str, Tensor]:
         """Tied weights are copied apart, so that the file fits a plain `load_state_dict`."""
         state = self._stepper.context.model.state_dict()
-        return {name: encoding.snapshot(value) for name, value in state.items() if isinstance(value, Tensor)}
+        return {name: encoding.snapshot(value) for name, value in state.items() if encoding.is_plain(value)}
 
     def resume(self) -> bool:
         """Go on from the folder's newest whole checkpoint. Say whether there was one."""
@@ -122,7 +126,7 @@ class Saver:
         saved_workers = encoding.decode(checkpoint.state["workers"], checkpoint.tensors)
         own = saved_workers[self._workers.rank % len(saved_workers)]
         learned = own.get("learned", saved_workers[0]["learned"])
-        problems = differences(context.model.state_dict(), checkpoint.weights) if stepper.learners else {}
+        problems = differences(context.model.state_dict(), checkpoint.weights | learned["extras"])
         here = self._identity()
         problems |= {
             name: f"{saved} in the run, {here[name]} here"
@@ -148,11 +152,10 @@ class Saver:
             tally.sums = common["tallies"].get(prefix, {})
         stepper.skips |= common["skips"]
         context.precision.load_state_dict(common["precision"])
-        carried = {number: state for worker in saved_workers for number, state in worker["carried"].items()}
-        mine = {
-            number: state for number, state in carried.items() if number % self._workers.count == self._workers.rank
-        }
-        stepper.carried = to_device(mine, context.device)
+        for worker in saved_workers:
+            for prefix, states in worker["carried"].items():
+                mine = {k: state for k, state in states.items() if k % self._workers.count == self._workers.rank}
+                stepper.carried.setdefault(prefix, {}).update(to_device(mine, context.device))
         self.standing = Standing(**common["standing"])
         self.folder.rewind_logs(common["logs"])
         per_worker = [
@@ -214,7 +217,7 @@ class Saver:
             model = stepper.context.model.state_dict()
             state["learned"] = {
                 "model": model if stepper.trains_on_other_weights else None,
-                "extras": {name: value for name, value in model.items() if not isinstance(value, Tensor)},
+                "extras": {name: value for name, value in model.items() if not encoding.is_plain(value)},
                 "outside": stepper.outside_parameters,
                 "learners": [learner.state_dict() for learner in stepper.learners],
                 "average": stepper.average and stepper.average.state_dict(),

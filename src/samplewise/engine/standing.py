@@ -14,8 +14,8 @@ class Standing:
     ended_at: int = -1
     """The step at which a loop last reached its end."""
 
-    stage: int = 0
-    """How many times the script has gone on to other training data."""
+    earlier: list[list[str]] = field(default_factory=list)
+    """The data and `until` of each `fit` that the run has left behind. A script that is run again skips them."""
     data: str = ""
     position: tuple[Any, ...] | None = None
 
@@ -32,3 +32,6 @@ class Standing:
     time: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("data", "compute", "communication", "validation", "checkpoints"), 0.0)
     )
+
+    def forget_validation(self) -> None:
+        self.validation, self.validated_at, self.best, self.best_checkpoint = {}, -1, None, None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from samplewise import torch_private
-from samplewise.clock import Clock
+from samplewise.clock import UNCOUNTED, Clock
 from samplewise.data.source import MicroBatch
 from samplewise.engine.accumulation import Work
 from samplewise.engine.average import MovingAverage
@@ -51,8 +51,8 @@ class Stepper:
         self.average = None if half_life is None else MovingAverage(context.model, context.buffers, half_life)
         self.epoch_size = epoch_size
         self.clock = Clock()
-        self.carried: dict[int, Any] = {}
-        """The objective's `state`, by micro-batch."""
+        self.carried: dict[str, dict[int, Any]] = {}
+        """The objective's `state`, by phase and micro-batch."""
         self.tallies = {update.prefix: Tally() for update in self.updates}
         """Each phase's sums since the last report."""
         self.skips = dict.fromkeys(self.tallies, 0)
@@ -85,14 +85,21 @@ class Stepper:
         if not model.training:  # layers that the user has set apart, such as a frozen BatchNorm, stay as they are
             model.train()
 
+        if epochs is None and not epoch_size and not clock.epochs:
+            clock = clock._replace(epochs=UNCOUNTED)
+
         def measure(examples: int, samples: int) -> Clock:
-            passed = examples / epoch_size if epoch_size else 0.0 if epochs is None else epochs - clock.epochs
+            passed = examples / epoch_size if epoch_size else UNCOUNTED if epochs is None else epochs - clock.epochs
             return Clock(1, examples, samples, passed)
 
-        size, carried, self.latest = None, self.carried, []
+        size, carried, self.latest = None, {}, []
         for update in self.select(phase):
             for repetition in range(update.phase.repeat):
-                gradient = update(Work(micro_batches, clock, repetition, self.carried, meanwhile), votes, measure)
+                gradient = update(
+                    Work(micro_batches, clock, repetition, self.carried.get(update.prefix, {}), meanwhile),
+                    votes,
+                    measure,
+                )
                 votes = gradient.votes
                 examples, samples = gradient.sums[:2]
                 size = size or measure(round(examples), round(samples) if samples - samples == 0 else 0)
@@ -100,7 +107,7 @@ class Stepper:
                 if gradient.is_finite:
                     self.tallies[update.prefix].add(gradient.layout, gradient.sums)
                     self.skips[update.prefix] = 0
-                    carried = gradient.states or carried
+                    carried[update.prefix] = gradient.states
                 else:
                     self._note_skip(update, "gradient" if gradient.loss_is_finite else "loss", round(examples), indices)
                 for learner in self.block_learners:
@@ -111,11 +118,11 @@ class Stepper:
             size = measure(sum(examples for examples, _ in shares), 0)
             votes = functools.reduce(operator.or_, (vote for _, vote in shares))
 
-        self.carried = carried
+        self.carried |= carried
         if self.average is not None and not any(self.skips.values()):
             self.average.update(size)
         seen = clock.examples + size.examples
-        epochs = seen / epoch_size if epoch_size else clock.epochs if epochs is None else epochs
+        epochs = seen / epoch_size if epoch_size else self.clock.epochs if epochs is None else epochs
         self.clock = Clock(clock.steps + 1, seen, clock.samples + size.samples, epochs)
         return votes
 

@@ -1,6 +1,5 @@
 """The trainer."""
 
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,8 +12,8 @@ from torch import nn
 from samplewise import seeds
 from samplewise.clock import Clock, Span, parse_limits
 from samplewise.data.iterables import as_micro_batch, as_source
-from samplewise.data.source import Position, Source, check_size
-from samplewise.engine import evaluation
+from samplewise.data.source import check_size
+from samplewise.engine import evaluation, votes
 from samplewise.engine.buffers import Buffers
 from samplewise.engine.callbacks import Callback
 from samplewise.engine.context import Context
@@ -31,6 +30,7 @@ from samplewise.errors import UserError
 from samplewise.learners.units import HalfLife, half_life
 from samplewise.parallel.process import current_workers, settle
 from samplewise.runs.folder import RunFolder
+from samplewise.runs.weights import load_weights
 
 
 class Trainer:
@@ -88,12 +88,13 @@ class Trainer:
         self._saver = Saver(self._stepper, self.folder, state or {})
         self.resumed = self._saver.resume()
         """Whether this trainer started from a checkpoint."""
+        if self.folder is not None and not self.resumed and not self.learners:
+            raise UserError(f"{run_dir} holds no checkpoint to evaluate; check the path, or pass a learner to train")
         self.log = Log(self._stepper, self.folder)
         self.goal = Goal("loss", 1)
         """The validation metric that picks the best checkpoint."""
         self._reports = Reports(self._stepper, self._saver, self.log)
         self._loop: Loop | None = None
-        self._stages: list[str] = []
 
     @property
     def clock(self) -> Clock:
@@ -122,14 +123,8 @@ class Trainer:
         self._reports.every = Span.parse(report_every, "report_every", wall_time=False, zero=False)
         validate = None if validation is None else partial(self.evaluate, as_source(validation))
         self._plan_validation(loop, validate, validate_every, best, callbacks)
-        start = self._position_in(source)
-        if start is not None:
-            with (
-                self._in_loop(loop, "fit"),
-                seeds.preserved(self.device),
-                torch.enable_grad(),
-            ):
-                loop.fit(source, start)
+        with self._in_loop(loop, "fit"), seeds.preserved(self.device), torch.enable_grad():
+            loop.fit(source)
         return dict(self._saver.standing.validation or self._saver.standing.training)
 
     def step(self, *micro_batches: Any, phase: str | None = None) -> Mapping[str, float]:
@@ -139,6 +134,8 @@ class Trainer:
         """
         self._check_can_train()
         self._saver.hold()
+        if self._loop is None:
+            self._saver.driver = "script"
         rank, count, before = self.workers.rank, self.workers.count, self.clock
         numbered = [
             as_micro_batch(rank + count * index, batch, self.device) for index, batch in enumerate(micro_batches)
@@ -176,18 +173,29 @@ class Trainer:
             yield from loop.rounds()
 
     def stop(self) -> None:
-        """End the running `fit` or `rounds` after this step, as early stopping does."""
-        if self._loop is not None and self._loop.ending is None:
-            self._loop.ending = "stopped early"
+        """End the running `fit` or `rounds` after this step, as early stopping does. Any one worker may ask."""
+        if self._loop is not None:
+            self._loop.wishes |= votes.STOP
 
     def save(self) -> None:
-        """Write a checkpoint, with the caller's random generators and `state`, and wait until it is on disk."""
+        """Write a checkpoint, with the caller's random generators and `state`, and wait until it is on disk.
+
+        Inside `fit` or `rounds`, it is written once the step or round, and its callbacks, are over.
+        """
         if self.folder is None:
             raise UserError("there is nowhere to save; pass run_dir= to Trainer")
         if self._loop is not None:
-            self._loop.save(publish=True)
+            self._loop.wishes |= votes.SAVE
         else:
             self._saver.publish(self._saver.save())
+
+    def load_best(self) -> None:
+        """Take the weights of the best checkpoint, in place of the last ones and of their moving average."""
+        if self.folder is None:
+            raise UserError("no best weights were kept; pass run_dir= to Trainer")
+        load_weights(self.model, self.folder.path)
+        if self._stepper.average is not None:
+            self._stepper.average.mass = 0.0
 
     def evaluate(self, data: Any, *, phase: str | None = None) -> dict[str, float]:
         """Return the exact metrics over all of `data`, of every phase or of the one named."""
@@ -223,7 +231,7 @@ class Trainer:
         try:
             yield
         finally:
-            self._loop, self._saver.driver = None, "script"
+            self._loop, self._saver.has_looped = None, True
 
     def _plan_validation(
         self,
@@ -243,27 +251,6 @@ class Trainer:
     def _check_can_train(self) -> None:
         if not self.learners:
             raise UserError("there is nothing to train with; pass an objective and an optimizer or Learner to Trainer")
-
-    def _position_in(self, source: Source) -> Position | None:
-        """Return where to go on, or None if a resumed run has already left this `fit` behind.
-
-        A script may fit one data set and then another. Each is a stage, which starts a new epoch.
-        """
-        standing, data = self._saver.standing, self.workers.gather(source.describe())[0]
-        stages = self._stages if self._stages[-1:] == [data] else [*self._stages, data]
-        stage = len(stages) - 1
-        if stage == standing.stage and standing.position is not None and standing.data != data:
-            raise UserError(
-                f"{self.folder.path if self.folder else 'the run'} was trained on {standing.data}, and this is "
-                f"{data}; give it the same data, or train in another folder"
-            )
-        self._stages = stages
-        if stage < standing.stage:
-            return None
-        if stage > standing.stage or standing.position is None:
-            standing.stage, standing.data = stage, data
-            standing.position = Position(math.ceil(self.clock.epochs), 0, self.workers.count)
-        return Position(*standing.position)
 
 
 def _check_model(model: nn.Module) -> None:

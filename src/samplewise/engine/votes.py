@@ -6,13 +6,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-OUT_OF_TIME, SAVE, SIGINT, SIGTERM = 1, 2, 4, 8
+OUT_OF_TIME, SAVE, STOP, SIGINT, SIGTERM = 1, 2, 4, 8, 16
 SIGNALLED = SIGINT | SIGTERM
 
 
 class Signals:
     def __init__(self) -> None:
         self.votes = 0
+        self._process = os.getpid()
 
     @contextmanager
     def caught(self) -> Iterator[None]:
@@ -26,6 +27,8 @@ class Signals:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, _: object) -> None:
+        if os.getpid() != self._process:  # a forked loader has inherited this handler
+            return
         if number == signal.SIGINT and self.votes & SIGINT:
             os._exit(128 + number)  # a checkpoint is whole or absent, so leaving now is safe
         if number == signal.SIGINT and os.environ.get("RANK", "0") == "0":

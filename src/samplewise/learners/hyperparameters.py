@@ -64,13 +64,19 @@ class Hyperparameters:
                     group[name] = value
 
     def _note_new_groups(self) -> None:
+        groups = self._optimizer.param_groups
         for name, firsts in self._first_values.items():
-            firsts.extend(float(group[name]) for group in self._optimizer.param_groups[len(firsts) :])
+            if len(firsts) < len(groups):
+                # A group that is added later is compared with the others as they stand by then.
+                drift = next((first / old[name] for first, old in zip(firsts, groups, strict=False) if old[name]), 1.0)
+                firsts.extend(float(group[name]) * drift for group in groups[len(firsts) :])
 
     def _value(self, setting: Setting, clock: Clock, size: Clock) -> Any:
         if isinstance(setting, PerSample):
             return self._value(setting.rate, clock, size) * size.samples
         if isinstance(setting, HalfLife):
+            if setting.span.unit == "epochs" and not size.epochs:
+                raise UserError(f"half_life('{setting.span}') needs the size of an epoch; pass epoch_size= to Trainer")
             return setting.decay(size)
         if isinstance(setting, tuple):
             # Adam's bias correction raises today's beta to the step count, so one short batch must not move it.
@@ -86,6 +92,10 @@ def _check(optimizer: Optimizer, name: str, setting: object) -> None:
         raise UserError(f"{kind} has no hyper-parameter {name!r}; {suggest(name, known)}")
     if isinstance(optimizer.param_groups[0][name], tuple) and not isinstance(setting, tuple):
         raise UserError(f"{kind}'s {name} is a pair; write {name}=(first, second), each a number or a schedule")
+    if isinstance(setting, torch.optim.lr_scheduler.LRScheduler):
+        raise UserError(
+            f"{name}= takes a function of the clock, such as sw.cosine(...), not a {type(setting).__name__}"
+        )
     if isinstance(setting, str) and not isinstance(optimizer.param_groups[0][name], str | None):
         raise UserError(f"{name}={setting!r} is text; give a number, a schedule or sw.half_life(span)")
     if name in _KEEP_RATIOS and (isinstance(setting, HalfLife) or (isinstance(setting, int | float) and setting < 0)):

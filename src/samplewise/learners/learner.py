@@ -11,7 +11,7 @@ from torch.optim import SGD, Optimizer, RMSprop
 
 from samplewise import torch_private
 from samplewise.clock import Clock, Span
-from samplewise.errors import UserError
+from samplewise.errors import UserError, warn
 from samplewise.learners.clipping import Clip, GlobalNorm, TensorNorm, Value, partial_norms, stored_values
 from samplewise.learners.fused import FusedStep
 from samplewise.learners.hyperparameters import Hyperparameters, Setting
@@ -103,7 +103,10 @@ class Learner:
         """Make one update of `size` at `clock`. The mean gradient is `factor * .grad`, and has this `norm`."""
         groups = self.optimizer.param_groups
         self._hyperparameters.apply(clock, size)
-        self.last_update = {"lr": (groups[0].get("lr") or 0.0) * self.scale, "gradient_norm": norm}
+        rate = (groups[0].get("lr") or 0.0) * self.scale
+        if not rate and self.last_update.get("lr") and not any(group["lr"] for group in groups):
+            warn(f"the rate is 0 from step {clock.steps:,} on; to learn beyond it, start a run with a longer schedule")
+        self.last_update = {"lr": rate, "gradient_norm": norm}
         with torch.set_grad_enabled(False):
             factor = self._clip(factor, norm)
             gain, originals = self._adjust_groups()

@@ -60,6 +60,7 @@ class BlockMomentum:
         for parameter in parameters[len(self._anchors) :]:
             self._anchors = [*self._anchors, parameter.detach().clone()]
             self._velocities = [*self._velocities, torch.zeros_like(parameter)]
+        self.block_size.read(size)  # refuses a block of epochs that nobody counts
         self.block = Clock._make(done + more for done, more in zip(self.block, size, strict=True))
 
     def is_due(self) -> bool:

@@ -51,6 +51,10 @@ def settle(seed: int | None, device: str | torch.device | None) -> tuple[int, to
     )
 
 
+def current_seed() -> int:
+    return _process.seed or 0
+
+
 def check_seed(seed: int) -> int:
     if not isinstance(seed, int) or not 0 <= seed < 2**63:
         raise UserError(f"seed={seed!r} is not a seed; give a whole number from 0 to 2**63 - 1")
@@ -73,6 +77,8 @@ def choose_device(wanted: str | torch.device | None) -> torch.device:
         device = torch.device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError as error:
         raise UserError(f"device={wanted!r} is unknown; write 'cpu', 'cuda' or 'cuda:1'") from error
+    if device.type not in ("cpu", "cuda") and not getattr(getattr(torch, device.type, None), "is_available", bool)():
+        raise UserError(f"device={wanted!r} is absent on this machine; choose another, or 'cpu'")
     if device.type != "cuda":
         return device
     present = torch.cuda.device_count()

@@ -116,7 +116,7 @@ class Workers:
         for tensor in tensors:
             message = tensor.detach().contiguous()
             with self._talking():
-                dist.broadcast(message, src=0, group=self._group(tensor))
+                dist.broadcast(message.view(-1).view(torch.uint8), src=0, group=self._group(tensor))
             tensor.detach().copy_(message)
 
     def _group(self, tensor: Tensor) -> Any:

@@ -55,6 +55,9 @@ class Settings(sw.Settings):
         super().__post_init__()
         self.check_sizes("channels", "hidden", "image_size")
         self.check_range("lr", 0)
+        for flag, span in (("--schedule", self.schedule), ("--histograms-every", self.histograms_every)):
+            if span is not None:
+                sw.Span.parse(span, flag, wall_time=False, zero=False)
         for name in ("dropout", "shift", "validation_share"):
             self.check_range(name, 0, 1)
 
@@ -142,6 +145,7 @@ def train(run: sw.Run[Settings]) -> None:
         classes=classes,
         shape=training.images.shape[1:],
         full_scale=training.full_scale(),
+        checksum_of_labels=training.fingerprint(),
         unsplit=None if "test" in parts else parts["train"].fingerprint(),
     )
 

@@ -15,6 +15,11 @@ from samplewise.errors import UserError
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
+def is_plain(value: Any) -> bool:
+    """Say whether safetensors can hold this as it is."""
+    return isinstance(value, Tensor) and value.layout is torch.strided and value.dtype is not torch.complex128
+
+
 def snapshot(tensor: Tensor) -> Tensor:
     """Return a contiguous copy on the CPU that shares memory with nothing."""
     return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -47,6 +52,8 @@ def encode(value: Any, tensors: dict[str, Tensor], place: str = "state") -> Any:
         if value.is_sparse:
             # Coalescing would change the order of later sums, and with it the last bits.
             return {"sparse": each([value._indices(), value._values(), list(value.shape)])}
+        if value.layout is torch.sparse_csr:
+            return {"csr": encode(value.to_sparse_coo(), tensors, place)}
         if value.is_complex():
             return {"complex": store(snapshot(torch.view_as_real(value)))}
         return {"tensor": store(snapshot(value))}
@@ -85,6 +92,8 @@ def decode(data: Any, tensors: Mapping[str, Tensor]) -> Any:
         case "sparse":
             indices, values, shape = decode(content, tensors)
             return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+        case "csr":
+            return decode(content, tensors).to_sparse_csr()
         case "numpy":
             name, dtype, shape = content
             array = np.frombuffer(tensors[name].numpy().tobytes(), dtype=dtype).copy()

@@ -38,6 +38,11 @@ class RunFolder:
         """Return the checkpoint to go on from. Nothing in the folder changes."""
         if not self.path.exists():
             return None
+        foreign = [name for name in ("metrics.jsonl", "summary.json") if (self.path / name).exists()]
+        if foreign and not (self.path / ".lock").exists() and not self.checkpoints.names():
+            raise UserError(
+                f"{self.path / foreign[0]} belongs to no run here, and would be replaced; choose another folder"
+            )
         if os.access(self.path, os.W_OK):
             self._lock()
         try:

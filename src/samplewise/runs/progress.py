@@ -50,6 +50,7 @@ class Progress:
             )
             self._bar.update(self._bar.add_task("", total=1.0), completed=done)
             self._bar.start()
+            self._bar.console.show_cursor(True)  # a killed run could not bring it back
 
     def show(self, done: float, status: str) -> None:
         if self._bar is not None:

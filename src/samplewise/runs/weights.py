@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -20,7 +21,8 @@ def load_weights(model: nn.Module, run: str | os.PathLike[str], *, strict: bool 
     Unless `strict`, tensors that do not match stay as they are, and a line about each is returned.
     """
     weights = current_workers().from_leader(lambda: _read(Path(run)))
-    own = model.state_dict()
+    # A sparse buffer, such as a graph, is data that the model is built with. Weight files do not hold it.
+    own = {name: t for name, t in model.state_dict().items() if getattr(t, "layout", None) is torch.strided}
     mismatches = differences(own, weights)
     matching = {name: weights[name] for name in weights if name not in mismatches}
     if (strict and mismatches) or not matching:
