@@ -76,6 +76,12 @@ def test_the_loss_is_alpha_times_the_frame_mean_plus_beta_times_the_utterance_me
         assert metrics["loss"] == pytest.approx(alpha * metrics["frame_loss"] + 0.3 * metrics["speaker_loss"])
 
 
+def test_it_trains_in_bf16(data, tmp_path):
+    run = train(data / "kaldi", tmp_path / "run", "--precision", "bf16", "--until", "2 epochs")
+    first, second = (line["metrics"]["loss"] for line in logged(run) if line["split"] == "validation")
+    assert second < first
+
+
 def test_pooling_ignores_padding():
     values = torch.tensor([[1.0, 3.0, torch.nan], [5.0, torch.inf, 0.0]])[..., None].requires_grad_()
     pooled = pool_statistics(values, torch.tensor([2, 1]))

@@ -64,11 +64,13 @@ class Recurrent(nn.Module):
         def reverse(sequences: Tensor) -> Tensor:
             return sequences.gather(1, mirrored.expand_as(sequences))
 
-        for number, layer in enumerate(self.forwards):
-            hidden = layer(values)[0]
-            if self.backwards:
-                hidden = torch.cat([hidden, reverse(self.backwards[number](reverse(values))[0])], dim=-1)
-            values = self.dropout(hidden)
+        # Under CPU autocast, PyTorch's LSTM fails on processors without 16-bit arithmetic.
+        with torch.autocast("cpu", enabled=False):
+            for number, layer in enumerate(self.forwards):
+                hidden = layer(values)[0]
+                if self.backwards:
+                    hidden = torch.cat([hidden, reverse(self.backwards[number](reverse(values))[0])], dim=-1)
+                values = self.dropout(hidden)
         return values
 
 
