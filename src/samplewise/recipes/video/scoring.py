@@ -1,0 +1,123 @@
+"""The objective, `eval` and `predict`. All average the probabilities of a video's clips."""
+
+import csv
+import math
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import nullcontext
+from itertools import chain
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import samplewise as sw
+from samplewise.errors import warn
+from samplewise.formats import paths
+from samplewise.formats.video_lists import Video
+from samplewise.formats.video_sets import fingerprint, split_by_group
+from samplewise.formats.videos import SUFFIXES, Undecodable
+from samplewise.recipes.confusion import draw_confusion
+from samplewise.recipes.video.clips import TEST_SHARE, Clips, decodable, open_cache, read_parts, spaced_clips
+from samplewise.recipes.video.networks import Classifier, build_model
+from samplewise.recipes.video.settings import PredictOptions, Settings
+
+_NORMAL_95 = 1.959964
+
+
+def log_probabilities(model: Classifier, clips: Tensor) -> Tensor:
+    """From [videos, clips, channels, time, height, width] to [videos, classes]."""
+    logits = model(clips.flatten(0, 1)).float().unflatten(0, clips.shape[:2])
+    averaged: Tensor = logits.log_softmax(2).logsumexp(1) - math.log(clips.shape[1])
+    return averaged
+
+
+def objective(model: Classifier, batch: tuple[Tensor, Tensor, Tensor]) -> dict[str, Tensor]:
+    clips, targets, weights = batch
+    scores = log_probabilities(model, clips)
+    return {"loss": weights * F.nll_loss(scores, targets, reduction="none"), "accuracy": scores.argmax(1) == targets}
+
+
+def in_order(run: sw.Run[Settings], clips: Clips) -> sw.Batches:
+    """Batches with about as many clips as a forward pass of training."""
+    settings = run.settings
+    return sw.Batches(clips, max(1, (settings.micro_batch or settings.batch or 1) // settings.clips))
+
+
+def predicted_classes(trainer: sw.Trainer, batches: sw.Batches) -> Tensor:
+    classes: Tensor = trainer.predict(batches, lambda model, batch: log_probabilities(model, batch[0]).argmax(1))
+    return classes
+
+
+def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
+    trainer = sw.Trainer(run.load(build_model(run)), objective)
+    test = Clips(run, decodable(run, held_out_videos(run), "test"))
+    batches = in_order(run, test)
+    if run.settings.confusion is not None:
+        predicted = predicted_classes(trainer, batches)
+        if run.workers.is_leader:
+            draw_confusion(run.settings.confusion, test.targets, predicted, run.facts["classes"], "Test")
+    metrics = trainer.evaluate(batches)
+    low, high = wilson_interval(metrics["accuracy"], len(test))
+    return metrics | {"accuracy_low": low, "accuracy_high": high, "videos": len(test)}
+
+
+def held_out_videos(run: sw.Run[Settings]) -> list[Video]:
+    """Return the test part, or else the share of the training data that `train` kept out."""
+    parts = read_parts(run)
+    if "test" in parts:
+        return parts["test"]
+    whole = parts.get("train") or parts["validation"]
+    if run.facts["unsplit"] != fingerprint(whole):
+        if run.workers.is_leader:
+            warn(f"{run.settings.data} has no test part, so all of its {len(whole):,} videos are scored")
+        return whole
+    if test := split_by_group(whole, TEST_SHARE)[1]:
+        return test
+    raise sw.UserError(f"{run.settings.data} has no test part, and had no group to spare; give other videos with --data")
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    """The 95% interval of a share of `count` independent trials.
+
+    >>> [round(end, 4) for end in wilson_interval(0.5, 100)]
+    [0.4038, 0.5962]
+    """
+    prior = _NORMAL_95**2 / count
+    centre, reach = share + prior / 2, math.sqrt(prior * share * (1 - share) + prior**2 / 4)
+    return max(0.0, (centre - reach) / (1 + prior)), min(1.0, (centre + reach) / (1 + prior))
+
+
+def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
+    if options.top < 1:
+        raise sw.UserError(f"--top={options.top} is out of range; give a whole number from 1 up")
+    if options.out is not None and options.out.suffix.lower() in SUFFIXES:
+        raise sw.UserError(f"--out {options.out} is a video's name, and the result is a table; end it in .csv or .tsv")
+    rows = _predictions(run, paths.expand(options.inputs, SUFFIXES, "videos"), options.top)
+    first = next(rows)  # before --out is opened, so that a failure leaves an older result as it is
+    if options.out is not None:
+        options.out.parent.mkdir(parents=True, exist_ok=True)
+    with options.out.open("w", newline="", encoding="utf-8") if options.out else nullcontext(sys.stdout) as out:
+        is_csv = options.out is not None and options.out.suffix.lower() == ".csv"
+        csv.writer(out, delimiter="," if is_csv else "\t", lineterminator="\n").writerows(chain([first], rows))
+
+
+def _predictions(run: sw.Run[Settings], files: list[Path], top: int) -> Iterator[list[str]]:
+    model, classes, failures = run.load(build_model(run)), run.facts["classes"], 0
+    for file in files:
+        try:
+            # These videos are read once, so they stay out of the lasting cache.
+            with tempfile.TemporaryDirectory() as folder:
+                clips = spaced_clips(open_cache(run.settings, Path(folder)).frames(file), run.settings)
+        except Undecodable as error:
+            failures += 1
+            if failures == len(files):
+                raise sw.UserError(f"no video can be used: {error}; give whole video files") from error
+            warn(f"{error}; it is left out")
+            continue
+        with torch.no_grad():
+            best = log_probabilities(model, clips[None].to(run.device))[0].exp().topk(min(top, len(classes)))
+        ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        yield [str(file), *(cell for number, chance in ranked for cell in (classes[number], f"{chance:.4f}"))]

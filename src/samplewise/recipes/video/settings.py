@@ -1,0 +1,110 @@
+"""The settings of the video recipe."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import samplewise as sw
+
+_LIGHT = {
+    "batch": 16,
+    "features": "motion",
+    "frames": 21,
+    "frame_size": (48, 64),
+    "channels": (16, 32, 64),
+    "dropout": 0.3,
+    "lr": 3e-3,
+    "schedule": "60 epochs",
+}
+_CNTK = {
+    "batch": 2,
+    "features": "pixels",
+    "frames": 16,
+    "frame_size": (128, 128),
+    "channels": (64, 96, 128, 128),
+    "dropout": 0.5,
+    "lr": 0.01,
+    "schedule": "30 epochs",
+}
+
+
+@dataclass(frozen=True)
+class Settings(sw.Settings):
+    """Classify videos. --data is a folder per class, or a CSV list. What is None here follows from --preset."""
+
+    may_change = ("clips",)
+
+    preset: Literal["cntk"] | None = None
+    """CNTK's VGG-style network on 112x112 pixels, with momentum SGD and its per-sample rates. It wants a GPU."""
+    batch: int | None = None  # type: ignore[assignment]
+    """Clips per update, over all workers: 16, or 2 in the preset."""
+    features: Literal["motion", "differences", "pixels"] | None = None
+    """What the network sees: by default optical flow, which hides the background; frame differences; or colours."""
+    frames: int | None = None
+    """Frames in a clip: 21, or 16 in the preset."""
+    frame_rate: float = 15
+    """Frames per second. Every video is brought to this rate."""
+    frame_size: tuple[int, int] | None = None
+    """Every video is scaled to this height and width: 48 64, or 128 128 in the preset."""
+    crop: float = 0.875
+    """The share of the height and width that a clip shows."""
+    flip: bool = False
+    """Mirror half of the training clips. Leave it off if a class depends on left and right."""
+    clips: int = 5
+    """Evenly spaced clips of a video whose probabilities are averaged in validation, eval and predict."""
+    channels: tuple[int, ...] | None = None
+    """The channels of each block: 16 32 64, or 64 96 128 128 in the preset."""
+    dropout: float | None = None
+    """The share of units dropped before the last layer: 0.3, or 0.5 after each dense layer in the preset."""
+    lr: float | None = None
+    """AdamW's peak rate, 0.003; in the preset, the first rate per sample, 0.01."""
+    schedule: str | None = None
+    """The length of the cosine decay, 60 epochs. In the preset 30 epochs, with a tenth of the rate after each third."""
+    validate_every: str = "10 epochs"
+    """How often to validate."""
+    validation_share: float = 0.2
+    """The share held out in whole groups, if there is no validation part. With 0, the last weights are kept."""
+    cache: Path | None = None
+    """Where decoded videos are kept. By default, ~/.cache/samplewise/clips."""
+    confusion: Path | None = None
+    """For eval: draw the confusion matrix of the test part in this file."""
+
+    def __post_init__(self) -> None:
+        for name, value in (_CNTK if self.preset else _LIGHT).items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, value)
+        super().__post_init__()
+        self.check_sizes("frames", "frame_size", "clips", "channels")
+        self.check_range("lr", 0)
+        self.check_range("frame_rate", 0.01, 1000)
+        for name in ("dropout", "validation_share"):
+            self.check_range(name, 0, 1)
+        if not 0 < self.crop <= 1:
+            raise sw.UserError(f"--crop={self.crop!r} is out of range; give a number above 0, and at most 1")
+        sw.Span.parse(self.schedule or "", "--schedule", wall_time=False, zero=False)
+        if not self.channels:
+            raise sw.UserError("--channels is empty; give one number for each block, as in --channels 16 32 64")
+        least = 2 ** len(self.channels)
+        frames, height, width = self.clip_shape
+        if min(frames, height, width) < least:
+            raise sw.UserError(
+                f"a clip of {frames} frames of {height}x{width} is too small for {len(self.channels)} blocks, which "
+                f"need {least} each way; raise --frames or --frame-size, or give fewer --channels"
+            )
+
+    @property
+    def clip_shape(self) -> tuple[int, int, int]:
+        """Frames, height and width."""
+        assert self.frames is not None and self.frame_size is not None
+        height, width = (round(self.crop * side) for side in self.frame_size)
+        return self.frames, height, width
+
+
+@dataclass(frozen=True)
+class PredictOptions(sw.PredictOptions):
+    """Print a line per video: its path, then the likeliest classes, each with its probability."""
+
+    inputs_are = "Video files, or folders of them."
+
+    top: int = 3
+    """How many classes to give."""
