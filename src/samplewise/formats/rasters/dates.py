@@ -1,0 +1,92 @@
+"""The dates of a series: in file names, with gaps, and beyond its end."""
+
+import re
+from collections.abc import Sequence
+from datetime import date, timedelta
+from itertools import pairwise
+from pathlib import Path
+from statistics import median_low
+
+from samplewise.errors import UserError
+
+_YEAR = r"(?<!\d)(?P<year>(?:19|20)\d\d)"
+_FORMS = [
+    re.compile(form + r"(?!\d)")
+    for form in (
+        r"(?:(?<=\.A)|(?<=doy))" + _YEAR + r"(?P<day_of_year>\d{3})(?:\d{6})?",
+        _YEAR + r"(?P<mark>[-_.]?)(?P<month>\d\d)(?P=mark)(?P<day>\d\d)",
+        _YEAR + r"[-_.]?(?P<day_of_year>\d{3})",
+        _YEAR + r"[-_.]?(?P<month>\d\d)",
+        r"(?<!\d[-_.])" + _YEAR,  # not the end of 01-02-2021, which has two meanings
+    )
+]
+
+
+def date_in_name(path: Path) -> date:
+    """Return the first date of the fullest form. A later one is when the file was processed.
+
+    >>> [str(date_in_name(Path(name))) for name in ("MOD13Q1.A2000049.061.2020041152555.tif", "ndvi_2000-02.tif")]
+    ['2000-02-18', '2000-02-01']
+    """
+    match = next(filter(None, (form.search(path.stem) for form in _FORMS)), None)
+    if match is None:
+        raise UserError(f"{path} has no date in its name; add one, as in 2021-03-06, 20210306 or A2021065")
+    parts = {name: int(text) for name, text in match.groupdict().items() if name != "mark"}
+    try:
+        day = date(parts["year"], parts.get("month", 1), parts.get("day", 1))
+    except ValueError:
+        day = date.min
+    day += timedelta(max(0, parts.get("day_of_year", 1) - 1))
+    if day.year != parts["year"] or parts.get("day_of_year") == 0:
+        raise UserError(f"{path}: {match[0]} is no date; write it as in 2021-03-06, 20210306 or A2021065")
+    return day
+
+
+def usual_step(dates: Sequence[date]) -> int:
+    """Return the days from one frame to the next."""
+    return median_low([(later - earlier).days for earlier, later in pairwise(dates)] or [1])
+
+
+def without_gaps(dates: Sequence[date], source: Path, *, fill: bool) -> list[date]:
+    """Return `dates` with those that they lack, or name the gaps if there is to be no `fill`."""
+    for number, (earlier, later) in enumerate(pairwise(dates), 1):
+        if later <= earlier:
+            raise UserError(
+                f"{source}: frame {number} is dated {later}, and the one before it {earlier}; "
+                "sort the frames by date, with one for each day at most"
+            )
+    step, whole, gaps = usual_step(dates), list(dates[:1]), []
+    for earlier, later in pairwise(dates):
+        # Months differ in length, and composites start anew each January: half a step of slack allows for both.
+        steps = max(1, round((later - earlier).days / step))
+        whole += [earlier + (later - earlier) * part / steps for part in range(1, steps + 1)]
+        if steps > 1:
+            gaps.append(f"between {earlier} and {later}")
+    if gaps and not fill:
+        others = f" and {len(gaps) - 5} more" * (len(gaps) > 5)
+        raise UserError(
+            f"{source} has a frame every {step} days, but a gap {', '.join(gaps[:5])}{others}; "
+            "add the frames, or pass --fill-gaps to count them as missing"
+        )
+    return whole
+
+
+def following(dates: Sequence[date], count: int) -> list[date]:
+    """Return the next `count` dates. A series that keeps to the same days each year goes on doing so.
+
+    >>> str(following([date(year, 1, 1) + timedelta(day) for year in (2023, 2024) for day in range(0, 365, 16)], 1)[0])
+    '2025-01-01'
+    """
+    last, step = dates[-1], usual_step(dates)
+    if len({later - earlier for earlier, later in pairwise(dates)}) > 1:
+        years = range(last.year, last.year + count + 1)
+        days_of_month, days_of_year = {day.day for day in dates}, {day.timetuple().tm_yday for day in dates}
+        calendar = []
+        if step <= 31 and len(days_of_month) == round(30.4 / step) and max(days_of_month) <= 28:
+            calendar = [date(year, month, day) for year in years for month in range(1, 13) for day in days_of_month]
+        elif step > 1 and len(days_of_year) <= 366 / step + 1 and last.year > dates[0].year:
+            calendar = [date(year, 1, 1) + timedelta(day - 1) for year in years for day in days_of_year]
+        upcoming = sorted(day for day in calendar if day > last)[:count]
+        if upcoming and (upcoming[0] - last).days < 1.5 * step:
+            return upcoming
+    return [last + timedelta(step * ahead) for ahead in range(1, count + 1)]

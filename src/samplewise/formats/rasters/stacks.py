@@ -1,0 +1,111 @@
+"""A series as arrays of shape [time, height, width], read a frame at a time so that none has to fit in memory."""
+
+import errno
+import math
+import shutil
+import tempfile
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from datetime import date
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from samplewise.errors import UserError, suggest
+from samplewise.formats.arrays import read_npy
+from samplewise.formats.geotiff import Raster
+from samplewise.formats.rasters.layers import Layers, Reading, role_of
+
+_DATE_NAMES = ("date", "dates", "time", "times")
+_DAMAGE = (ValueError, EOFError, SyntaxError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+
+
+def stack_layers(source: Path, files: list[Path], reading: Reading) -> Layers:
+    """`files` is one `.npz` file, or `.npy` files that are named as its arrays would be."""
+    is_archive = files[0].suffix.lower() == ".npz"
+    arrays = _map_npz(files[0]) if is_archive else {file.stem: read_npy(file) for file in files}
+    stacks = {name: stack for name, array in arrays.items() if (stack := _as_stack(array)) is not None}
+    if not stacks:
+        shapes = ", ".join(f"{name} {list(array.shape)} of {array.dtype}" for name, array in arrays.items())
+        raise UserError(f"{source} holds {shapes or 'nothing'}; give it numbers of shape [time, height, width]")
+
+    def choose(given: str | None, candidates: list[str], flag: str) -> str:
+        if given is not None and given not in stacks:
+            raise UserError(f"{source} has no stack {given!r} for {flag}; {suggest(given, stacks)}")
+        if given is None and len(candidates) != 1:
+            raise UserError(f"{source} holds the stacks {', '.join(stacks)}; say which is meant with {flag}")
+        return given or candidates[0]
+
+    others = [name for name in stacks if name != reading.quality_layer and role_of(name) == "values"]
+    values = next(iter(stacks)) if len(arrays) == 1 and not reading.layer else choose(reading.layer, others, "--layer")
+    roles = {name: role_of(name) for name in arrays if name != values}
+    role, quality = reading.quality_role(set(roles.values())), None
+    if role or reading.quality_layer:
+        name = choose(reading.quality_layer, [name for name in roles if roles[name] == role], "--quality-layer")
+        if name not in stacks or stacks[name].shape != stacks[values].shape:
+            raise UserError(
+                f"{source}: {name} has shape {list(arrays[name].shape)}, and {values} {list(stacks[values].shape)}; "
+                "give it one number for each pixel of each frame"
+            )
+        role = "weights" if role_of(name) == "weights" else "codes"
+        quality = partial(_frames, f"{source}, {name}", stacks[name])
+    dated = next((array for name, array in arrays.items() if name.lower() in _DATE_NAMES), None)
+    dates = None if dated is None else _dates(dated, len(stacks[values]), source)
+    return Layers(partial(_frames, f"{source}, {values}", stacks[values]), quality, role, dates)
+
+
+def _as_stack(array: np.ndarray) -> np.ndarray | None:
+    if array.ndim == 4 and 1 in (array.shape[1], array.shape[3]):
+        array = array[:, 0] if array.shape[1] == 1 else array[..., 0]
+    return array if array.ndim == 3 and array.size and array.dtype.kind in "biuf" else None
+
+
+def _frames(place: str, stack: np.ndarray) -> Iterator[tuple[str, Raster]]:
+    return ((f"{place}, frame {number}", Raster(np.asarray(frame))) for number, frame in enumerate(stack))
+
+
+def _dates(array: np.ndarray, frames: int, source: Path) -> list[date]:
+    if array.shape != (frames,):
+        raise UserError(f"{source} has {frames} frames, and dates of shape {list(array.shape)}; give one date each")
+    dates = []
+    for number, text in enumerate(array.astype("datetime64[D]") if array.dtype.kind == "M" else array):
+        text = text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+        try:
+            dates.append(date.fromisoformat(text.strip()[:10]))
+        except ValueError as error:
+            raise UserError(f"{source}: the date of frame {number} is {text!r}; write it as in 2021-03-06") from error
+    return dates
+
+
+def _map_npz(path: Path) -> dict[str, np.ndarray]:
+    """Unpack each array into a temporary file, and map it."""
+    arrays: dict[str, np.ndarray] = {}
+    place = ""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                name = member.filename.removesuffix(".npy")
+                place = f", array {name!r}"
+                with archive.open(member) as packed, tempfile.TemporaryFile() as file:
+                    npy = np.lib.format
+                    is_first_version = npy.read_magic(packed) == (1, 0)
+                    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+                    shape, is_fortran, dtype = read_header(packed)
+                    if dtype.hasobject:
+                        raise ValueError("it holds Python objects, and loading those could run code")
+                    shutil.copyfileobj(packed, file)
+                    if math.prod(shape) * dtype.itemsize > file.tell():
+                        raise ValueError(f"its header claims the shape {shape}, which is more than it holds")
+                    if file.tell():
+                        file.flush()
+                        arrays[name] = np.memmap(file, dtype, "r", shape=shape, order="F" if is_fortran else "C")
+    except (*_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: an offset is damaged
+            raise
+        raise UserError(
+            f"{path}{place}: no whole .npz file of plain arrays ({error}); save it again with np.savez"
+        ) from error
+    return arrays

@@ -1,0 +1,70 @@
+"""Stacked ConvLSTM layers that forecast each pixel's departure from its normal."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from samplewise.recipes.forecast.climate import Climate, departure
+from samplewise.recipes.forecast.settings import Settings
+from samplewise.recipes.forecast.windows import Window
+
+_FEATURES = 4
+
+
+class ConvLSTM(nn.Module):
+    """An LSTM whose gates are convolutions, without peepholes. It maps a list of frames to one of hidden states."""
+
+    def __init__(self, inputs: int, channels: int, kernel: int) -> None:
+        super().__init__()
+        self.channels = channels
+        self.gates = nn.Conv2d(inputs + channels, 4 * channels, kernel, padding=kernel // 2)
+
+    def forward(self, frames: list[Tensor]) -> list[Tensor]:
+        batch, _, height, width = frames[0].shape
+        hidden = cell = frames[0].new_zeros(batch, self.channels, height, width)
+        states = []
+        for frame in frames:
+            gates = self.gates(torch.cat([frame, hidden], dim=1))
+            admit, keep, emit, candidate = gates.chunk(4, dim=1)
+            # The 1 makes an untrained cell remember.
+            cell = (keep + 1).sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+            hidden = emit.sigmoid() * cell.tanh()
+            states.append(hidden)
+        return states
+
+
+class Forecaster(nn.Module):
+    """Takes a batch of windows, and returns [batch, steps out, height, width] in the data's unit.
+
+    Each step reads one frame and forecasts the next. Frames that are yet to come are read as wholly missing.
+    """
+
+    def __init__(self, settings: Settings, climate: Climate) -> None:
+        super().__init__()
+        self.climate = climate
+        widths = (_FEATURES, *settings.channels)
+        self.layers = nn.ModuleList(ConvLSTM(*pair, settings.kernel) for pair in pairwise(widths))
+        self.dropout = nn.Dropout2d(settings.dropout)
+        self.head = nn.Conv2d(sum(widths), 1, 1)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, window: Window) -> Tensor:
+        climate, steps_in = self.climate, window.past.shape[1]
+        normal = climate.normal_in(window)
+        unseen = normal.shape[1] - steps_in - 1
+        values, weights = F.pad(window.past, (0, 0, 0, 0, 0, 0, 0, unseen)).unbind(2)
+        features = [
+            departure(values, weights, normal[:, :-1]) / climate.anomaly_deviation,
+            weights,
+            (normal[:, 1:] - climate.mean) / climate.deviation,
+            normal.diff(dim=1) / climate.anomaly_deviation,
+        ]
+        frames = list(torch.stack(features, dim=2).unbind(1))  # each [batch, features, height, width]
+        outputs = [frames[steps_in - 1 :]]
+        for layer in self.layers:
+            frames = [self.dropout(state) for state in layer(frames)]
+            outputs.append(frames[steps_in - 1 :])
+        anomalies = torch.cat([self.head(torch.cat(step, dim=1)) for step in zip(*outputs, strict=True)], dim=1)
+        return normal[:, steps_in:] + climate.anomaly_deviation * anomalies.to(normal.dtype)

@@ -1,0 +1,67 @@
+"""What `predict` writes, a window at a time: forecasts, losses and a picture."""
+
+import csv
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from samplewise.errors import require
+from samplewise.formats.geotiff import Raster, Tag, write_geotiff
+from samplewise.recipes.forecast.model import Forecaster
+from samplewise.recipes.forecast.picture import Row, draw
+from samplewise.recipes.forecast.scores import squared_error
+from samplewise.recipes.forecast.windows import Window, Windows
+
+PICTURE_ROWS = 4
+
+
+@torch.no_grad()
+def write_forecasts(
+    out: Path, model: Forecaster, windows: Windows, labels: list[str], georeferencing: tuple[Tag, ...] | None
+) -> None:
+    """Write GeoTIFFs if there is `georeferencing` to keep, and otherwise one array of all windows."""
+    require("matplotlib", extra="video")
+    out.mkdir(parents=True, exist_ok=True)
+    stack = None
+    if georeferencing is None:
+        shape = (len(windows), windows.steps_out, *windows.frames.shape[2:])
+        stack = np.lib.format.open_memmap(out / "forecasts.npy", "w+", np.float32, shape)
+    shown, rows = _to_show(windows), []
+    with (out / "losses.csv").open("w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(["first", "last", "loss", "rmse", "weight"])
+        for index, first in enumerate(windows.firsts):
+            window, names = windows[index], labels[first : first + windows.steps_out]
+            forecast = model(Window(*(part[None].to(model.climate.normal.device) for part in window)))[0].cpu()
+            table.writerow([names[0], names[-1], *_losses(model, forecast, window)])
+            is_known = model.climate.observed.cpu() | (window.past[:, 1] > 0).any(0)
+            frames = forecast.where(is_known, math.nan).numpy()
+            if stack is not None:
+                stack[index] = frames
+            for step, (name, frame) in enumerate(zip(names, frames, strict=True)):
+                if georeferencing is not None:
+                    (out / f"step_{step + 1}").mkdir(exist_ok=True)
+                    write_geotiff(out / f"step_{step + 1}" / f"{name}.tif", Raster(frame, math.nan, georeferencing))
+                if (index, step) in shown:
+                    truth = window.future[step].numpy() if step < len(window.future) else None
+                    rows.append(Row(name, step + 1, frame, truth))
+    if stack is not None:
+        stack.flush()
+    draw(out / "forecast.png", rows)
+
+
+def _losses(model: Forecaster, forecast: torch.Tensor, window: Window) -> list[str]:
+    """Score the steps that have a truth. A window with no usable pixel has no loss, which is not a loss of 0."""
+    weight = float(window.future[:, 1].sum())
+    if not weight:
+        return ["", "", "0"]
+    error = float(squared_error(forecast[: len(window.future)], window.future))
+    return [f"{number:.7g}" for number in (error / float(model.climate.anomaly_deviation) ** 2, error**0.5, weight)]
+
+
+def _to_show(windows: Windows) -> set[tuple[int, int]]:
+    """Return windows and steps, spread evenly over those that have a truth, if any have."""
+    last_window, last_step = max(0, len(windows) - 1 - windows.steps_out), windows.steps_out - 1
+    return {(round(share * last_window), round(share * last_step)) for share in np.linspace(0, 1, PICTURE_ROWS)}

@@ -1,0 +1,71 @@
+"""The settings of `forecast`."""
+
+import math
+from dataclasses import dataclass, fields
+
+import samplewise as sw
+from samplewise.formats.rasters import Reading
+
+
+@dataclass(frozen=True)
+class Settings(sw.Settings):
+    """Forecast the next frames of a series. --data is a .npz or .npy stack, or a folder of dated GeoTIFFs."""
+
+    may_change = ("layer", "quality_layer", "fill_gaps")
+
+    batch: int = 8
+    """Windows per update, over all workers."""
+    steps_in: int = 8
+    """The frames that a forecast sees."""
+    steps_out: int = 1
+    """The frames that it forecasts."""
+    channels: tuple[int, ...] = (16, 16)
+    """The channels of each ConvLSTM layer."""
+    kernel: int = 3
+    """The side of the convolutions; an odd number."""
+    dropout: float = 0.1
+    """The share of each layer's output channels that are dropped in training."""
+    crop: int = 20
+    """Training windows are cut at random to this many pixels a side. Validation and forecasts use whole frames."""
+    lr: float = 5e-3
+    """Adam's peak rate."""
+    schedule: str = "10 epochs"
+    """The length of the rate's cosine decay."""
+    validate_every: str = "2 epochs"
+    """How often to validate."""
+    validation_from: str | None = None
+    """The first date, or frame number, of the validation part. By default, 3 years or 15% before the test part."""
+    test_from: str | None = None
+    """The first date, or frame number, of the test part. By default, the last 4 calendar years, or the last 15%."""
+    period: int | None = None
+    """Frames per year, for a series without dates."""
+    layer: str | None = None
+    """Which values to read, if there are several: an array's name, or a part of the GeoTIFFs' paths."""
+    quality_layer: str | None = None
+    """Which quality codes or weights to read. By default, those named weight, reliability, quality, qa or qc."""
+    quality_weights: tuple[float, ...] | None = None
+    """The weights of the quality codes 0, 1, ... By default 1 0.5 0 0, for MODIS's good, marginal, snow and cloud."""
+    scale: float | None = None
+    """Multiplies the stored values. By default 0.0001 for integers, and 1 for floats."""
+    nodata: float | None = None
+    """A stored value that marks a missing pixel, besides NaN and a GeoTIFF's own."""
+    fill_gaps: bool = False
+    """Count the frames that the dates lack as missing, in place of refusing the series."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_sizes("steps_in", "steps_out", "channels", "kernel", "crop", "period")
+        self.check_range("lr", 0)
+        self.check_range("dropout", 0, 1)
+        sw.Span.parse(self.schedule, "--schedule", wall_time=False, zero=False)
+        if not self.channels:
+            raise sw.UserError("--channels is empty; give a number for each layer, as in --channels 16 16")
+        if self.kernel % 2 == 0:
+            raise sw.UserError(f"--kernel={self.kernel} has no centre; give an odd number")
+        if self.scale is not None and not 0 < self.scale < math.inf:
+            raise sw.UserError(f"--scale={self.scale} is out of range; give a number above 0")
+        if not all(0 <= weight <= 1 for weight in self.quality_weights or ()):
+            raise sw.UserError(f"--quality-weights={self.quality_weights} is out of range; give numbers from 0 to 1")
+
+    def reading(self) -> Reading:
+        return Reading(**{field.name: getattr(self, field.name) for field in fields(Reading)})

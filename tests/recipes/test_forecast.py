@@ -1,0 +1,264 @@
+import csv
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from samplewise.formats.geotiff import read_geotiff
+from samplewise.formats.rasters import read_series
+from samplewise.recipes.forecast import Settings, outputs
+from samplewise.recipes.forecast.timeline import split_of
+from samplewise.recipes.forecast.windows import Windows, firsts_within
+from tests.formats.test_geotiff import geo_tags, save
+from tests.formats.test_rasters import composites, save_folder
+from tests.support import assert_same_bits, cli, logged, shared, weights_of
+
+SMALL = ("--channels", 4, 3, "--steps-in", 3, "--crop", 5, "--schedule", "20 steps")
+DATES = composites(2010, 2021, step=92)
+WEIGHTS = np.array([1, 0.5, 0, 0])
+
+
+def scene():
+    """Four seasons a year, with cloud, a missing pixel in the last year, and a corner that is never seen."""
+    random = np.random.default_rng(0)
+    shape = (len(DATES), 6, 7)
+    seasons = 1500 * np.sin(np.arange(len(DATES)) * np.pi / 2)[:, None, None]
+    values = (5000 + seasons + random.normal(0, 300, shape)).astype(np.int16)
+    codes = random.choice(4, shape, p=[0.8, 0.1, 0.02, 0.08]).astype(np.int8)
+    values[codes == 3] = 100
+    codes[:, 0, 0] = 3
+    values[-1, 2, 2], codes[-1, 2, 2] = -3000, -1
+    return values, codes
+
+
+def save_stack(path, values, codes, dates=DATES):
+    np.savez(path, ndvi=np.where(values == -3000, -32768, values), reliability=codes, date=[*map(str, dates)])
+    return path
+
+
+def train(data, run, until, *options, status=0):
+    return cli("train", "forecast", "--data", data, "--run", run, "--until", until, *SMALL, *options, status=status)
+
+
+def scores(run, *options):
+    return json.loads(cli("eval", run, "--json", *options).out)
+
+
+def losses(out):
+    return list(csv.DictReader((out / "losses.csv").read_text().splitlines()))
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    return save_stack(tmp_path_factory.mktemp("data") / "stack.npz", *scene())
+
+
+@pytest.fixture(scope="module")
+def folder(stack):
+    return save_folder(stack.with_name("scene"), *scene(), DATES)
+
+
+@pytest.fixture(scope="module")
+def trained(folder):
+    train(folder, folder.with_name("run"), "7 steps")
+    return folder.with_name("run")
+
+
+@pytest.fixture
+def no_picture(monkeypatch):
+    """Drawing takes longer than all the rest of `predict`."""
+    monkeypatch.setattr(outputs, "draw", lambda path, rows: None)
+
+
+def test_resume_gives_the_same_bits(stack, trained, tmp_path):
+    train(stack, tmp_path, "4 steps")
+    train(stack, tmp_path, "7 steps")
+    assert_same_bits(weights_of(tmp_path), weights_of(trained))
+    assert logged(tmp_path)[-1] == logged(trained)[-1]
+
+
+def test_two_workers_equal_one(stack, tmp_path):
+    options = ("--micro-batch", 3, "--dropout", 0.3)
+    train(stack, tmp_path / "one", "5 steps", *options)
+    train(stack, tmp_path / "two", "5 steps", *options, "--workers", 2)
+    assert weights_of(tmp_path / "two")["head.weight"].abs().max() > 0.01  # it starts at zero
+    torch.testing.assert_close(weights_of(tmp_path / "two"), weights_of(tmp_path / "one"), rtol=0, atol=1e-5)
+    assert scores(tmp_path / "two") == pytest.approx(scores(tmp_path / "one"), rel=1e-5)
+
+
+def test_cloud_and_the_future_teach_nothing(trained, tmp_path):
+    values, codes = scene()
+    values[codes >= 2] = 30_000
+    values[20:] //= 2
+    train(save_stack(tmp_path / "a.npz", values, codes), tmp_path / "run", "7 steps")
+    assert_same_bits(weights_of(tmp_path / "run"), weights_of(trained))
+
+
+def test_it_learns_motion_that_no_baseline_can(tmp_path):
+    texture = np.random.default_rng(0).normal(size=(6, 130))
+    np.save(tmp_path / "drift.npy", np.stack([texture[:, step : step + 10] for step in range(120)]))
+    options = ("--steps-out", 2, "--lr", 0.03, "--channels", 8, "--dropout", 0, "--crop", 10, "--schedule", "80 steps")
+    train(tmp_path / "drift.npy", tmp_path / "run", "80 steps", *options, "--validate-every", "80 steps")
+    result = scores(tmp_path / "run")
+    assert result["rmse_step_1"] < result["rmse_step_2"] < 0.7 * result["damped_anomaly_rmse"]
+
+
+def test_eval_agrees_with_numpy(trained):
+    values, codes = scene()
+    values, weights = values * 1e-4, WEIGHTS[codes]
+    years, masses = (values * weights)[:20].reshape(5, 4, 6, 7), weights[:20].reshape(5, 4, 6, 7)
+    normal = np.tile(years.sum(0) / masses.sum(0).clip(min=1e-9), (4, 1, 1))
+
+    def rmse(forecast):
+        return pytest.approx(np.average((forecast - values[32:]) ** 2, weights=weights[32:]) ** 0.5, rel=1e-5)
+
+    result = scores(trained)
+    assert list(result) == ["loss", "rmse", "persistence_rmse", "climatology_rmse", "damped_anomaly_rmse"]
+    assert result["persistence_rmse"] == rmse(values[31:-1])
+    assert result["climatology_rmse"] == rmse(normal)
+
+
+def test_eval_uses_the_best_checkpoint(stack, tmp_path):
+    values, codes = scene()
+    train(stack, tmp_path / "run", "6 steps", "--lr", 0.5, "--validate-every", "1 step")
+    validations = [line["metrics"]["loss"] for line in logged(tmp_path / "run") if line["split"] == "validation"]
+    assert min(validations) < validations[-1]
+    # The validation years, with the frames before them, moved to where the test part lies.
+    moved = save_stack(tmp_path / "moved.npz", values[16:32], codes[16:32], DATES[28:44])
+    assert scores(tmp_path / "run", "--data", moved)["loss"] == pytest.approx(min(validations))
+
+
+def test_predict_writes_geotiffs_losses_and_a_picture(folder, trained, tmp_path):
+    cli("predict", trained, "--out", tmp_path)
+    files, rows = sorted(tmp_path.glob("step_1/*.tif")), losses(tmp_path)
+    assert [file.stem for file in files] == [row["first"] for row in rows] == [*map(str, DATES[32:]), "2022-01-01"]
+    assert geo_tags(files[-1]) == geo_tags(next(folder.glob("ndvi/*")))
+    forecasts = np.stack([read_geotiff(file).values for file in files])
+    assert np.argwhere(np.isnan(forecasts).any(0)).tolist() == [[0, 0]]
+
+    values, codes = scene()
+    squares, weights = np.nan_to_num(forecasts[:-1] - values[32:] * 1e-4) ** 2, WEIGHTS[codes[32:]]
+    per_window = np.average(squares, axis=(1, 2), weights=weights) ** 0.5
+    assert [float(row["rmse"]) for row in rows[:-1]] == pytest.approx(per_window, rel=1e-5)
+    assert rows[-1]["loss"] == ""
+    result, table = scores(trained), np.array([[row["loss"], row["weight"]] for row in rows[:-1]], float)
+    assert np.average(squares, weights=weights) ** 0.5 == pytest.approx(result["rmse"], rel=1e-5)
+    assert np.average(table[:, 0], weights=table[:, 1]) == pytest.approx(result["loss"], rel=1e-5)
+    with Image.open(tmp_path / "forecast.png") as picture:
+        assert len(picture.getcolors(1 << 24)) > 100
+
+
+def test_a_forecast_sees_only_the_past(stack, tmp_path, no_picture):
+    values, codes = scene()
+    train(stack, tmp_path / "run", "5 steps", "--steps-out", 3)
+    cli("predict", tmp_path / "run", "--start", 2019, "--out", tmp_path / "all")
+    recent = save_stack(tmp_path / "recent.npz", values[33:36], codes[33:36], DATES[33:36])
+    cli("predict", tmp_path / "run", recent, "--start", "next", "--out", tmp_path / "next")
+    whole, alone = (np.load(tmp_path / name / "forecasts.npy") for name in ("all", "next"))
+    assert (whole.shape, alone.shape) == ((13, 3, 6, 7), (1, 3, 6, 7))
+    np.testing.assert_array_equal(alone[0], whole[0])
+    assert [(row["first"], row["last"]) for row in losses(tmp_path / "next")] == [("2019-01-01", "2019-07-04")]
+
+
+def test_a_period_gives_an_undated_series_its_seasons(tmp_path):
+    np.save(tmp_path / "a.npy", np.where(scene()[1] % 4 == 3, np.nan, scene()[0] * 1e-4))
+    for name, options in {"flat": (), "seasonal": ("--period", 4)}.items():
+        train(tmp_path / "a.npy", tmp_path / name, "1 step", *options)
+    assert scores(tmp_path / "seasonal")["climatology_rmse"] < 0.04 < scores(tmp_path / "flat")["climatology_rmse"]
+
+
+def test_the_split_is_by_time(stack, tmp_path):
+    series = read_series(stack)
+    assert [DATES[start].isoformat() for start in split_of(series, Settings())] == ["2015-01-01", "2018-01-01"]
+    assert split_of(series, Settings(validation_from="2017-02-01", test_from="2020")) == (29, 40)
+    values, codes = scene()
+    assert split_of(read_series(save_stack(tmp_path / "a.npz", values[:40], codes[:40], DATES[:40])), Settings()) == (
+        28,
+        34,
+    )
+    settings = Settings(steps_in=3, steps_out=2)
+    assert (firsts_within(0, 20, settings), firsts_within(20, 32, settings)) == (range(3, 19), range(20, 31))
+
+
+def test_windows_are_views(stack):
+    frames = read_series(stack).frames
+    window = Windows(frames, np.zeros(len(frames), int), range(8, 20), Settings(), crop=4)[3]
+    assert np.shares_memory(window.past.numpy(), frames[3:11])
+    assert np.shares_memory(window.future.numpy(), frames[11])
+
+
+def test_the_heap_stays_flat_at_ten_times_the_data(trained, tmp_path, no_picture):
+    def peak(frames):
+        data, run = tmp_path / f"{frames}.npz", tmp_path / str(frames)
+        np.savez_compressed(data, ndvi=np.resize(scene()[0], (frames, 80, 80)))
+        tracemalloc.start()
+        try:
+            train(data, run, "1 step", "--channels", 1, "--steps-in", 1)
+            cli("eval", run)
+            cli("predict", run)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    small, large = peak(30), peak(300)
+    assert large - small < 0.15 * 270 * 80 * 80 * 2  # of the added frames, even as int16
+
+
+def test_the_modis_baselines(tmp_path):
+    train(shared("data", "modis_ndvi", "stack.npz"), tmp_path, "1 step", "--channels", 1, "--steps-in", 1)
+    result = scores(tmp_path)
+    baselines = [round(result[f"{name}_rmse"], 4) for name in ("persistence", "climatology", "damped_anomaly")]
+    assert baselines == [0.0615, 0.0479, 0.0418]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--steps-in", 30), "leaves 20 for training, and it needs 31"),
+        (("--test-from", 2030), "leaves 0 for test"),
+        (("--test-from", "soon"), "--test-from='soon' is no place"),
+        (("--kernel", 4), "odd number"),
+        (("--period", 4), "leave --period out"),
+        (("--layer", "nvdi"), "did you mean 'ndvi'"),
+        (("--quality-weights", 0, 0, 0, 0), "no pixel of the training part"),
+    ],
+)
+def test_bad_settings_touch_no_run(stack, tmp_path, options, message):
+    assert message in train(stack, tmp_path / "run", "1 step", *options, status=2).err
+    assert not (tmp_path / "run").exists()
+
+
+def test_other_data_are_refused(folder, trained, tmp_path):
+    values, codes = scene()
+    assert "give --data" in cli("train", "forecast", "--run", tmp_path / "run", status=2).err
+    changed = save_stack(tmp_path / "changed.npz", values // 2, codes)
+    assert "trained on other data" in train(changed, trained, "9 steps", status=2).err
+    early = save_stack(tmp_path / "early.npz", values[:9], codes[:9], DATES[:9])
+    assert "no whole window in the test part" in cli("eval", trained, "--data", early, status=2).err
+    assert "would be read as part of" in cli("predict", trained, "--out", folder / "new", status=2).err
+    assert "give --out a folder" in cli("predict", trained, "--out", tmp_path / "a.npy", status=2).err
+
+    np.save(tmp_path / "undated.npy", values)
+    for source, message in {
+        save_stack(tmp_path / "narrow.npz", values[:, :4], codes[:, :4]): "4x7 pixels, and the run 6x7",
+        save_stack(tmp_path / "short.npz", values[:2], codes[:2], DATES[:2]): "2 frames, and a forecast sees 3",
+        save_stack(tmp_path / "sparse.npz", values[::2], codes[::2], DATES[::2]): "the same spacing",
+        save(tmp_path / "moved" / "2020-01-01.tif", values[0], east=0.0).parent: "elsewhere on the map",
+        tmp_path / "undated.npy": "has no dates",
+    }.items():
+        assert message in cli("predict", trained, source, status=2).err
+
+
+def test_a_forgotten_quality_layer_is_pointed_out(folder, trained):
+    assert "no quality layer" in cli("eval", trained, "--data", folder / "ndvi").err
+
+
+def test_init_from_keeps_the_new_series_climate(trained, tmp_path):
+    values, codes = scene()
+    train(save_stack(tmp_path / "a.npz", values * 2, codes), tmp_path / "run", "1 step", "--init-from", trained)
+    torch.testing.assert_close(
+        *(weights_of(run)["climate.normal"] * n for run, n in [(tmp_path / "run", 1), (trained, 2)])
+    )
