@@ -58,7 +58,8 @@ def read_video_list(path: Path) -> dict[str, list[Video]]:
             if (first := lines.setdefault(str(video.path.resolve()), line)) != line:
                 raise UserError(f"{video.path.name} is also on line {first}; list each video once")
             for kind, name in (("label", video.label), ("group", video.group)):
-                spelling, first = spellings.setdefault((kind, " ".join(name.casefold().split())), (name, line))
+                plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+                spelling, first = spellings.setdefault((kind, plain), (name, line))
                 if spelling != name:
                     raise UserError(f"the {kind} {name!r} is spelled {spelling!r} on line {first}; use one spelling")
         except UserError as error:
@@ -80,7 +81,9 @@ def _rows(path: Path, delimiter: str, *, strict: bool) -> Iterator[tuple[int, li
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise UserError(f"{path}, line {line}: the row cannot be split into cells ({error}); check its quotes") from error
+        raise UserError(
+            f"{path}, line {line}: the row cannot be split into cells ({error}); check its quotes"
+        ) from error
 
 
 def _layout(path: Path) -> _Layout:
@@ -94,7 +97,9 @@ def _layout(path: Path) -> _Layout:
                 for role, indices in columns.items():
                     if len(indices) > 1:
                         raise UserError(f"{path}, line {line}: two columns are called {role!r}; rename one")
-                return _Layout(delimiter, line + 1, cells, {role: each[0] for role, each in columns.items()}, len(cells))
+                return _Layout(
+                    delimiter, line + 1, cells, {role: each[0] for role, each in columns.items()}, len(cells)
+                )
     for delimiter, head in heads.items():
         for line, cells in head[:1]:
             if len(cells) >= 2 and not any(cells[2:]) and Path(cells[0]).suffix.lower() in SUFFIXES:
@@ -111,7 +116,7 @@ def _columns(header: list[str]) -> dict[str, list[int]]:
 def _entry(cells: list[str], layout: _Layout, folder: Path) -> tuple[str, Video]:
     if any(cells[layout.width :]):
         raise UserError(
-            f"the row has {len(cells)} cells, not {layout.width}; put quotes around cells that hold {layout.delimiter!r}"
+            f"the row has {len(cells)} cells, not {layout.width}; quote the cells that hold {layout.delimiter!r}"
         )
     row = {role: cells[index] if index < len(cells) else "" for role, index in layout.columns.items()}
     row = {role: "" if cell in _MISSING else cell for role, cell in row.items()}

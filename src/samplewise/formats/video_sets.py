@@ -79,9 +79,9 @@ def _part_folders(root: Path) -> dict[str, Path]:
     entries = [entry for entry in paths.entries(root) if entry.is_dir()]
     for entry in entries:
         # A class may be called "train", as a vehicle; a part holds folders.
-        if (part := PARTS.get(entry.name.lower())) and any(each.is_dir() for each in paths.entries(entry)):
-            if folders.setdefault(part, entry) != entry:
-                raise UserError(f"{root} holds both {folders[part].name} and {entry.name}; merge them")
+        part = PARTS.get(entry.name.lower()) if any(each.is_dir() for each in paths.entries(entry)) else None
+        if part and folders.setdefault(part, entry) != entry:
+            raise UserError(f"{root} holds both {folders[part].name} and {entry.name}; merge them")
     if folders and (others := [entry.name for entry in entries if entry not in folders.values()]):
         warn(f"{root}: left out the folders {others}, which are no train, validation or test folders of classes")
     return folders or {"train": root}

@@ -45,7 +45,10 @@ def read_frames(path: Path, decoding: Decoding) -> Iterator[np.ndarray]:
         raise Undecodable(f"{path} is no regular file")
     try:
         # Given a name, FFmpeg would read one such as "http:a.mp4" as an address.
-        with path.open("rb") as file, av.open(file, container_options=_SELF_CONTAINED, metadata_errors="ignore") as video:
+        with (
+            path.open("rb") as file,
+            av.open(file, container_options=_SELF_CONTAINED, metadata_errors="ignore") as video,
+        ):
             scaler = av.video.reformatter.VideoReformatter()
             for frame in _at_rate(_timed_frames(video, av), decoding.rate):
                 yield _pixels(frame, scaler, decoding)

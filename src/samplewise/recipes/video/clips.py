@@ -1,5 +1,7 @@
 """Cutting clips from cached videos."""
 
+import sys
+import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +20,7 @@ from samplewise.recipes.video.networks import colour_channels
 from samplewise.recipes.video.settings import Settings
 
 TEST_SHARE = 0.1
+_REPORT_SECONDS = 15
 
 
 class Clips:
@@ -66,8 +69,8 @@ def spaced_clips(frames: np.ndarray, settings: Settings) -> Tensor:
 
 
 def _room(frames: np.ndarray, settings: Settings) -> list[int]:
-    time, _, height, width = frames.shape
-    return [max(0, whole - part) for whole, part in zip((time, height, width), settings.clip_shape, strict=True)]
+    length, _, height, width = frames.shape
+    return [max(0, whole - part) for whole, part in zip((length, height, width), settings.clip_shape, strict=True)]
 
 
 def _clip(frames: np.ndarray, corner: list[int], settings: Settings) -> Tensor:
@@ -94,7 +97,11 @@ def decodable(run: sw.Run[Settings], videos: Sequence[Video], part: str) -> list
     """Fill the cache, with the workers taking turns, and return the videos that are in it."""
     cache, workers = open_cache(run.settings), run.workers
     own: dict[int, str] = {}
+    reported_at = time.monotonic()
     for index in range(workers.rank, len(videos), workers.count):
+        if workers.is_leader and time.monotonic() - reported_at > _REPORT_SECONDS:
+            print(f"decoded {index:,} of {len(videos):,} {part} videos into {cache.folder}", file=sys.stderr)
+            reported_at = time.monotonic()
         try:
             cache.frames(videos[index].path)
         except Undecodable as error:

@@ -6,8 +6,10 @@ from torch.nn import functional as F
 
 _CELL = 4
 # Where a cell's brightness changes by less than this per pixel, its flow is drawn to zero.
-_FAINT_GRADIENT = 0.1
+_FAINT_GRADIENT = 0.2
 _BLACK_LEVEL = 4
+# Not 1, so that a motion which fills the frame can still be seen.
+_STEADYING = 0.8
 
 
 def pixels(clips: Tensor) -> Tensor:
@@ -22,10 +24,10 @@ def differences(clips: Tensor) -> Tensor:
 
 
 def motion(clips: Tensor) -> Tensor:
-    """The optical flow, and the flow less its median over the frame, which is mostly the camera's."""
+    """The optical flow, less most of its median over the frame, which is taken to be the camera's motion."""
     flow = optical_flow(clips)
     camera = flow.flatten(3).sort(dim=3).values[..., flow.shape[3] * flow.shape[4] // 2]
-    return torch.asinh(4 * torch.cat([flow, flow - camera[..., None, None]], dim=1))
+    return torch.asinh(4 * (flow - _STEADYING * camera[..., None, None]))
 
 
 def optical_flow(clips: Tensor) -> Tensor:

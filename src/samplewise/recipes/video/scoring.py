@@ -76,7 +76,9 @@ def held_out_videos(run: sw.Run[Settings]) -> list[Video]:
         return whole
     if test := split_by_group(whole, TEST_SHARE)[1]:
         return test
-    raise sw.UserError(f"{run.settings.data} has no test part, and had no group to spare; give other videos with --data")
+    raise sw.UserError(
+        f"{run.settings.data} has no test part, and had no group to spare; give other videos with --data"
+    )
 
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:
@@ -87,7 +89,8 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
     """
     prior = _NORMAL_95**2 / count
     centre, reach = share + prior / 2, math.sqrt(prior * share * (1 - share) + prior**2 / 4)
-    return max(0.0, (centre - reach) / (1 + prior)), min(1.0, (centre + reach) / (1 + prior))
+    low, high = (centre - reach) / (1 + prior), (centre + reach) / (1 + prior)
+    return low if share > 0 else 0.0, high if share < 1 else 1.0
 
 
 def predict(run: sw.Run[Settings], options: PredictOptions) -> None:

@@ -9,12 +9,12 @@ import samplewise as sw
 _LIGHT = {
     "batch": 16,
     "features": "motion",
-    "frames": 21,
+    "frames": 17,
     "frame_size": (48, 64),
     "channels": (16, 32, 64),
     "dropout": 0.3,
     "lr": 3e-3,
-    "schedule": "60 epochs",
+    "schedule": "40 epochs",
 }
 _CNTK = {
     "batch": 2,
@@ -41,8 +41,8 @@ class Settings(sw.Settings):
     features: Literal["motion", "differences", "pixels"] | None = None
     """What the network sees: by default optical flow, which hides the background; frame differences; or colours."""
     frames: int | None = None
-    """Frames in a clip: 21, or 16 in the preset."""
-    frame_rate: float = 15
+    """Frames in a clip: 17, or 16 in the preset."""
+    frame_rate: float = 10.0
     """Frames per second. Every video is brought to this rate."""
     frame_size: tuple[int, int] | None = None
     """Every video is scaled to this height and width: 48 64, or 128 128 in the preset."""
@@ -59,7 +59,7 @@ class Settings(sw.Settings):
     lr: float | None = None
     """AdamW's peak rate, 0.003; in the preset, the first rate per sample, 0.01."""
     schedule: str | None = None
-    """The length of the cosine decay, 60 epochs. In the preset 30 epochs, with a tenth of the rate after each third."""
+    """The length of the cosine decay, 40 epochs. In the preset 30 epochs, with a tenth of the rate after each third."""
     validate_every: str = "10 epochs"
     """How often to validate."""
     validation_share: float = 0.2

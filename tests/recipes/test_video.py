@@ -1,0 +1,232 @@
+import csv
+import gc
+import json
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+import samplewise as sw
+from samplewise.recipes import video
+from samplewise.recipes.video import clips, features, networks, scoring
+from tests.formats.test_video_files import write_video
+from tests.support import assert_same_bits, cli, logged, weights_of
+
+STEPS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
+SMALL = ("--frames", 6, "--frame-size", 32, 32, "--channels", 8, 16, "--batch", 8, "--clips", 2)
+
+
+def drifting(direction, random, length=10):
+    """A square that wraps around the edges, so that no single frame says anything of its direction."""
+    background = random.integers(10, 30, (32, 32))
+    square = np.roll(np.pad(np.ones((12, 12), bool), (0, 20)), random.integers(32, size=2), (0, 1))
+    places = [np.roll(square, np.multiply(STEPS[direction], time), (0, 1)) for time in range(length)]
+    return np.where(places, 150, background).astype(np.uint8)
+
+
+def write_set(root, count, seed=0, change=lambda frames: frames):
+    random = np.random.default_rng(seed)
+    for direction in STEPS:
+        for number in range(count):
+            write_video(root / direction / f"{number}.mp4", change(drifting(direction, random)))
+    return root
+
+
+def train(data, run, *flags, status=0):
+    places = ("--data", data, "--run", run, "--cache", run.parent / "cache")
+    return cli("train", "video", *places, *SMALL, *flags, status=status)
+
+
+def scores(run, *flags):
+    return json.loads(cli("eval", run, "--json", *flags).out)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("videos")
+    write_set(root / "train", 10)
+    write_set(root / "test", 6, seed=1)
+    return root
+
+
+@pytest.fixture(scope="module")
+def trained(data, tmp_path_factory):
+    run = tmp_path_factory.mktemp("trained") / "run"
+    train(data, run, "--schedule", "15 epochs", "--lr", 0.01)
+    return run
+
+
+def test_the_network_uses_time(trained, tmp_path):
+    metrics = scores(trained, "--confusion", tmp_path / "test.png")
+    assert metrics["accuracy_low"] < metrics["accuracy"] <= metrics["accuracy_high"]
+    assert metrics["accuracy"] >= 0.9 and metrics["videos"] == 24
+    assert (tmp_path / "test.png").is_file() and (trained / "pictures" / "confusion.png").is_file()
+    # The test videos again, with the same frames in the opposite order.
+    write_set(tmp_path / "backwards" / "test", 6, seed=1, change=lambda frames: frames[::-1])
+    assert scores(trained, "--data", tmp_path / "backwards")["accuracy"] <= 0.1
+
+
+@pytest.mark.parametrize("seen", ["differences", "pixels"])
+def test_the_convolutions_find_the_direction_without_optical_flow(data, tmp_path, seen):
+    train(data, tmp_path / "run", "--features", seen, "--schedule", "25 epochs", "--lr", 0.02)
+    assert scores(tmp_path / "run")["accuracy"] >= 0.9
+
+
+def test_optical_flow_is_in_pixels_per_frame(monkeypatch):
+    monkeypatch.setattr(features, "_FAINT_GRADIENT", 1e-3)  # which shortens the flow on purpose
+    time, row, column = torch.meshgrid(torch.arange(3), torch.arange(34), torch.arange(34), indexing="ij")
+    waves = 100 + 40 * torch.sin((column - 0.5 * time) / 3) + 40 * torch.sin((row + 0.25 * time) / 3)
+    flow = features.optical_flow(waves[None, None]).mean(dim=(0, 2, 3, 4))
+    torch.testing.assert_close(flow, torch.tensor([0.5, -0.25]), atol=0.01, rtol=0)
+    assert not features.motion(torch.zeros(1, 1, 3, 8, 8)).any()
+
+
+def test_resume_gives_the_same_bits_even_without_the_cache(data, tmp_path):
+    flags = ("--flip", "--validate-every", "1 epoch")
+    train(data, tmp_path / "whole", *flags, "--until", "10 steps")
+    train(data, tmp_path / "parts", *flags, "--until", "3 steps")
+    shutil.rmtree(tmp_path / "cache")
+    train(data, tmp_path / "parts", *flags, "--until", "10 steps")
+    assert_same_bits(weights_of(tmp_path / "parts"), weights_of(tmp_path / "whole"))
+
+
+def test_two_workers_equal_one_and_name_a_broken_file_once(data, tmp_path):
+    shutil.copytree(data, tmp_path / "data")
+    (tmp_path / "data/train/up/3.mp4").write_text("no video")
+    flags = ("--micro-batch", 4, "--until", "5 steps")
+    two = train(tmp_path / "data", tmp_path / "two", *flags, "--workers", 2)
+    one = train(tmp_path / "data", tmp_path / "one", *flags)
+    assert one.err.count("up/3.mp4 cannot be decoded") == two.err.count("up/3.mp4 cannot be decoded") == 1
+    torch.testing.assert_close(weights_of(tmp_path / "two"), weights_of(tmp_path / "one"))
+
+
+def test_predict_gives_the_top_classes_per_file(trained, tmp_path):
+    random = np.random.default_rng(2)
+    write_video(tmp_path / "in/a.mkv", drifting("up", random, 40).repeat(3, axis=1).repeat(2, axis=2))
+    (tmp_path / "in/broken.mp4").write_text("no video")
+    write_video(tmp_path / "in/short.avi", drifting("left", random, 5))
+    finished = cli("predict", trained, tmp_path / "in")
+    rows = [line.split("\t") for line in finished.out.splitlines()]
+    assert [row[:2] for row in rows] == [[f"{tmp_path}/in/a.mkv", "up"], [f"{tmp_path}/in/short.avi", "left"]]
+    assert len(rows[0]) == 7 and "broken.mp4 cannot be decoded" in finished.err
+
+    cli("predict", trained, tmp_path / "in/a.mkv", "--top", 9, "--out", tmp_path / "out.csv")
+    (row,) = csv.reader((tmp_path / "out.csv").read_text().splitlines())
+    chances = [float(cell) for cell in row[2::2]]
+    assert set(row[1::2]) == set(STEPS) and chances == sorted(chances, reverse=True)
+    assert sum(chances) == pytest.approx(1, abs=1e-3)
+
+    failed = cli("predict", trained, tmp_path / "in/broken.mp4", "--out", tmp_path / "out.csv", status=2)
+    assert "no video can be used" in failed.err and "a.mkv" in (tmp_path / "out.csv").read_text()
+
+
+def test_training_crops_at_random_and_evaluation_evenly():
+    settings = video.Settings(frames=4, frame_size=(8, 8), crop=0.5, channels=(4,), clips=3)
+    places = np.stack(np.meshgrid(range(10), range(8), range(8), indexing="ij"), axis=1).astype(np.uint8)
+    np.random.seed(0)
+    corners = torch.stack([clips.random_clip(places, settings)[0, :, 0, 0, 0] for _ in range(200)])
+    assert [set(column.tolist()) for column in corners.T] == [set(range(7)), set(range(5)), set(range(5))]
+    assert clips.spaced_clips(places, settings)[:, :, 0, 0, 0].tolist() == [[0, 2, 2], [3, 2, 2], [6, 2, 2]]
+    assert clips.random_clip(places[:2], settings)[0, 0, :, 0, 0].tolist() == [0, 1, 1, 1]
+
+
+def test_the_probabilities_of_a_videos_clips_are_averaged():
+    logits = torch.tensor([[[0.9, 0.1], [0.3, 0.7]]]).log()
+    torch.testing.assert_close(scoring.log_probabilities(lambda x: x, logits).exp(), torch.tensor([[0.6, 0.4]]))
+
+
+def test_a_list_is_split_by_group_and_keeps_a_test_share(data, tmp_path):
+    rows = [f"{file},{file.parent.name},person {int(file.stem) // 2}\n" for file in data.glob("train/*/*.mp4")]
+    (tmp_path / "list.csv").write_text("".join(["path,label,group\n", *rows]))
+    finished = train(tmp_path / "list.csv", tmp_path / "run", "--until", "1 step")
+    assert "training on 24 videos, validating on 8 of the groups person" in finished.err
+    assert scores(tmp_path / "run")["videos"] == 8
+    assert "was trained on other data" in train(data, tmp_path / "run", status=2).err
+
+
+def test_without_validation_all_videos_train(data, tmp_path):
+    assert "training on 40 videos" in train(data, tmp_path / "run", "--validation-share", 0, "--until", "1 step").err
+    assert scores(tmp_path / "run")["videos"] == 24
+
+
+def test_the_preset_has_the_layers_of_the_original():
+    with torch.device("meta"):
+        model = networks.Classifier(video.Settings(preset="cntk"), 11)
+    weights = [tuple(weight.shape[:2]) for weight in model.parameters() if weight.ndim > 1]
+    convolutions = [(64, 3), (96, 64), (96, 96), (128, 96), (128, 128), (128, 128), (128, 128)]
+    assert weights == [*convolutions, (1024, 128 * 2 * 7 * 7), (1024, 1024), (11, 1024)]
+
+
+def test_the_preset_has_the_rates_of_the_original():
+    settings, model = video.Settings(preset="cntk"), torch.nn.Linear(1, 1)
+    learner = video.training.build_learner(settings, model, sw.Span.parse(settings.schedule, "schedule"), videos=2)
+    trainer, rates = sw.Trainer(model, lambda model, batch: model(batch)[:, 0], learner, epoch_size=2), []
+    for _ in range(30):
+        rates.append(learner.learning_rate())
+        trainer.step(torch.ones(settings.batch, 1))
+    assert rates == pytest.approx([0.01] * 10 + [0.001] * 10 + [0.0001] * 10)
+    assert learner.optimizer.param_groups[0]["momentum"] == pytest.approx(0.9997558891748972**2, abs=1e-9)
+
+
+def test_the_preset_trains_and_resumes(data, tmp_path):
+    for run, until in (("whole", 4), ("parts", 2), ("parts", 4)):
+        train(data, tmp_path / run, "--preset", "cntk", "--frame-size", 8, 8, "--until", f"{until} steps")
+    assert_same_bits(weights_of(tmp_path / "parts"), weights_of(tmp_path / "whole"))
+    assert logged(tmp_path / "parts")[-1] == logged(tmp_path / "whole")[-1]
+
+
+def test_the_heap_stays_flat_at_ten_times_the_data(tmp_path):
+    source = write_video(tmp_path / "source.mp4", drifting("up", np.random.default_rng(0), 30))
+
+    def peak(name, count):
+        for number in range(count):
+            folder = tmp_path / name / "ab"[number % 2]
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, folder / f"{number}.mp4")
+        gc.collect()
+        tracemalloc.start()
+        flags = ("--frame-size", 96, 96, "--crop", 0.25, "--validation-share", 0, "--until", "1 epoch")
+        train(tmp_path / name, tmp_path / f"{name}-run", *flags)
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak("imports", 6)
+    small, large = peak("small", 6), peak("large", 60)
+    added_pixels = (60 - 6) * 30 * 96 * 96
+    assert large - small < 0.01 * added_pixels
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--frames", 2), "too small for 2 blocks"),
+        (("--crop", 1.5), "--crop=1.5 is out of range"),
+        (("--frame-rate", 0), "--frame-rate"),
+        (("--preset", "cntk", "--schedule", "9 steps"), "epochs or samples"),
+    ],
+)
+def test_bad_settings(data, trained, flags, message):
+    assert message in train(data, trained.parent / "bad", *flags, status=2).err
+    assert not (trained.parent / "bad").exists()
+
+
+def test_bad_data(data, trained, tmp_path):
+    run, root = tmp_path / "run", tmp_path / "data"
+    assert "give --data" in cli("train", "video", "--run", run, status=2).err
+    (root / "test/jump").mkdir(parents=True)
+    assert "holds no labelled videos" in train(root, run, status=2).err
+    shutil.copy(data / "test/up/0.mp4", root / "test/jump")
+    assert "add the training videos" in train(root, run, status=2).err
+    assert "'jump' is not among the training videos" in cli("eval", trained, "--data", root, status=2).err
+    shutil.copytree(root / "test", root / "train")
+    assert "only the class 'jump'" in train(root, run, status=2).err
+    shutil.copytree(root / "test/jump", root / "train/sit")
+    assert "--validation-share 0" in train(root, run, status=2).err
+    for file in root.glob("train/*/*"):
+        file.write_text("no video")
+    assert "no training video can be used" in train(root, run, status=2).err
+    assert not run.exists()
