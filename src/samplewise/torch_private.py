@@ -32,6 +32,9 @@ norms: Callable[..., Sequence[Tensor]] = foreach("norm")
 multiply_, copy_, lerp_ = foreach("mul_"), foreach("copy_"), foreach("lerp_")
 
 
+_ENGINE: Any = getattr(torch.autograd.Variable, "_execution_engine", None)
+
+
 def _public_backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None:
     torch.autograd.backward(outputs, gradients)
 
@@ -39,6 +42,8 @@ def _public_backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...])
 def _direct_backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None:
     if torch.overrides.has_torch_function(outputs):
         _public_backward(outputs, gradients)
+    elif outputs[0].is_cpu:  # the wrapper below only hands context to the threads of other devices
+        _ENGINE.run_backward(outputs, gradients, False, False, (), True, True)
     else:
         torch.autograd.graph._engine_run_backward(
             outputs, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
@@ -52,6 +57,7 @@ def backward_function() -> Callable[[tuple[Tensor, ...], tuple[Tensor, ...]], No
     try:
         with torch.enable_grad():
             _direct_backward((probe * 2,), (torch.ones_like(probe),))
+            torch.autograd.graph._engine_run_backward  # noqa: B018
     except (AttributeError, TypeError, RuntimeError):
         return _public_backward
     return _direct_backward if probe.grad == 2 else _public_backward

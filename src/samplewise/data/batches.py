@@ -18,6 +18,8 @@ from samplewise.data.source import MicroBatch, Position, Reader, Share, Source, 
 from samplewise.errors import UserError
 from samplewise.parallel.process import current_seed
 
+_BURST_BYTES = 256 << 10
+
 
 class _Job(NamedTuple):
     """What to load: a share whose micro-batches hold indices in place of data."""
@@ -145,6 +147,8 @@ class Batches(Source):
             shares = prefetch.in_processes(load, jobs, self.loaders)
         elif isinstance(examples, Columns) and examples.is_mapped:
             shares = prefetch.in_thread(load, jobs)
+        elif isinstance(examples, Columns):
+            shares = _in_bursts(load, jobs, _BURST_BYTES // max(1, examples.bytes_each))
         else:
             shares = (load(job) for job in jobs)
         return shares if device.type == "cpu" else prefetch.on_device(shares, device)
@@ -156,6 +160,22 @@ def _load(examples: Columns | Examples, seed: int, job: _Job) -> Share:
         MicroBatch(place, size, examples.fetch(indices, seed, job.epoch)) for place, size, indices in micro_batches
     ]
     return Share(loaded, *rest)  # type: ignore[arg-type]
+
+
+def _in_bursts(load: Callable[[_Job], Share], jobs: Iterator[_Job], examples: int) -> Generator[Share, None, None]:
+    """Load small batches several at a time, while that code is in the processor's cache.
+
+    A burst ends with its epoch, so that a callback may change the data between epochs.
+    """
+    burst: list[Share] = []
+    room = examples
+    for job in jobs:
+        burst.append(load(job))
+        room -= len(job.share.indices) if job.share.position.offset else examples
+        if room <= 0:
+            yield from burst
+            burst, room = [], examples
+    yield from burst
 
 
 def _check_lengths(lengths: Any, examples: int) -> Indices:

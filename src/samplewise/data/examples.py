@@ -1,5 +1,6 @@
 """Fetching the examples of one micro-batch."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ class Columns:
         if len(set(lengths)) != 1 or lengths[0] is None:
             raise UserError(f"the data's tensors have the lengths {lengths}; give each one row per example")
         self.count: int = lengths[0]
+        self.bytes_each = sum(math.prod(column.shape[1:]) * column.itemsize for column in columns)
         self.is_mapped = any(isinstance(column, np.memmap) for column in columns)
 
     def __len__(self) -> int:

@@ -1,6 +1,7 @@
 """Loading batches while the step before them runs."""
 
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -94,6 +95,7 @@ def _start_loader(load: Callable[[Any], Any]) -> None:
     # Ctrl-C reaches the whole process group, but the trainer still needs its loaders until it has saved.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    sys.excepthook = lambda *_: None  # tensors are served by a thread, which complains when the trainer is killed
     torch.set_num_threads(1)
     exit_with_parent()
 

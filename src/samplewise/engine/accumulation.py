@@ -49,7 +49,6 @@ class Accumulation:
         self._context = context
         self._objective = objective
         self._phase_number = phase_number
-        self._run_backward = torch_private.backward_function()
         self._overflows_easily = context.precision.is_scaled or any(
             parameter.dtype is torch.float16 for parameter in context.model.parameters()
         )
@@ -62,7 +61,7 @@ class Accumulation:
 
     def differentiate(self, micro_batch: MicroBatch, work: Work) -> Accumulated:
         output = self._objective(micro_batch, work.clock, work.states.get(micro_batch.number))
-        self._backward(output, [count for _, _, count in output.loss])
+        backward(output, [count for _, _, count in output.loss], self._context.precision.scale)
         states = {} if output.state is None else {micro_batch.number: output.state}
         return Accumulated(output.layout, output.numbers, states)
 
@@ -87,7 +86,7 @@ class Accumulation:
             if len(output.loss) != terms:
                 break
             counts = counts or self._sum_counts([[count for _, _, count in output.loss], *others], terms, work.clock)
-            self._backward(output, counts)
+            backward(output, counts, self._context.precision.scale)
             self._context.buffers.collect(micro_batch.examples)
             numbers += output.numbers
             if output.state is not None:
@@ -124,14 +123,22 @@ class Accumulation:
         workers = self._context.workers
         return sums if workers.count == 1 else list(workers.sum_numbers(read(sums, self._context.device)))
 
-    def _backward(self, output: Output, counts: Sequence[Number]) -> None:
-        totals, slopes = [], []
-        for (weight, total, _), count in zip(output.loss, counts, strict=True):
-            if isinstance(total, Tensor) and total.requires_grad:
-                totals.append(total)
-                slopes.append(_slope(weight * self._context.precision.scale, count, total))
-        if totals:
-            self._run_backward(tuple(totals), tuple(slopes))
+
+def backward(output: Output, counts: Sequence[Number], loss_scale: float) -> None:
+    """Add the gradient of each term's total, divided by its count, to `.grad`."""
+    totals, slopes = [], []
+    for (weight, total, _), count in zip(output.loss, counts, strict=True):
+        if isinstance(total, Tensor) and total.requires_grad:
+            totals.append(total)
+            slopes.append(_slope(weight * loss_scale, count, total))
+    if totals:
+        torch_private.backward_function()(tuple(totals), tuple(slopes))
+
+
+@functools.lru_cache(maxsize=64)
+def slope_for_each(samples: int) -> Tensor:
+    """Return what `backward` passes to each of that many float32 losses, which spares the graph their sum."""
+    return _scalar(1 / max(1, samples), torch.float32).expand(samples)
 
 
 def _slope(weight: float, count: Number, total: Tensor) -> Tensor:

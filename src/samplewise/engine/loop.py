@@ -14,6 +14,7 @@ from samplewise.clock import Clock, Span, parse_limits
 from samplewise.data.source import Position, Reader, Share, Source
 from samplewise.engine import votes as vote
 from samplewise.engine.callbacks import Callback
+from samplewise.engine.express import Express
 from samplewise.engine.reports import Reports
 from samplewise.engine.saving import Saver
 from samplewise.engine.stepper import Stepper
@@ -63,6 +64,8 @@ class Loop:
         self._started = self._saved_at = self._drawn_at = perf_counter()
         self._seconds_before = self._standing.seconds
         self._talked = self._workers.seconds
+        self._horizon: tuple[float, ...] = Clock()
+        self._wake_at = 0.0
         self.wishes = 0
         """This worker's votes to stop or save, from `trainer.stop` and `trainer.save`."""
         self.ending: str | None = None
@@ -80,26 +83,32 @@ class Loop:
         shares = source.for_training(start, reader, lambda: stepper.clock)
         time = standing.time
         with self._running(), closing(shares):
+            express, done = Express(stepper), perf_counter()
             while self.ending is None:
-                asked = perf_counter()
                 share = self._next(shares)
                 if share is None:
                     self._run_out_of_data()
                     break
                 loaded, before = perf_counter(), stepper.clock
-                if share.starts_pass or not source.carries_state:
-                    stepper.carried = {}
-                votes = stepper.step(
-                    share.micro_batches,
-                    epochs=share.epochs,
-                    votes=self._vote(loaded),
-                    indices=share.indices,
-                    meanwhile=share.load_next,
-                )
-                standing.position = share.position
-                time["data"] += loaded - asked
-                time["compute"] += perf_counter() - loaded
-                self._after(before, votes, report=self._reports.every.crossed(before, stepper.clock))
+                time["data"] += loaded - done
+                is_news = loaded >= self._wake_at or self._signals.votes or self.wishes
+                votes = self._vote(loaded) if is_news else 0
+                if not express.step(share):
+                    votes = self._step(share, source.carries_state, votes)
+                    express.follow(share)
+                standing.position, clock, done = share.position, stepper.clock, perf_counter()
+                time["compute"] += done - loaded
+                if votes or is_news or self._signals.votes or any(map(operator.ge, clock, self._horizon)):
+                    if self._after(before, votes, report=self._reports.every.crossed(before, clock)):
+                        express.parameters = []
+                    done = perf_counter()
+
+    def _step(self, share: Share, carries_state: bool, votes: int) -> int:
+        if share.starts_pass or not carries_state:
+            self._stepper.carried = {}
+        return self._stepper.step(
+            share.micro_batches, epochs=share.epochs, votes=votes, indices=share.indices, meanwhile=share.load_next
+        )
 
     def _next(self, shares: Iterator[Share]) -> Share | None:
         try:
@@ -120,7 +129,8 @@ class Loop:
                 self._standing.time["compute"] += perf_counter() - started
                 self._after(before, self._gather_votes(), report=False)
 
-    def _after(self, before: Clock, votes: int, report: bool) -> None:
+    def _after(self, before: Clock, votes: int, report: bool) -> bool:
+        """Do all that is due after a step or round. Say whether that ran any of the user's code."""
         clock = self._stepper.clock
         if self._workers.count > 1:
             talked, self._talked = self._workers.seconds - self._talked, self._workers.seconds
@@ -152,6 +162,20 @@ class Loop:
         if perf_counter() - self._drawn_at > _REDRAW_SECONDS:
             self._draw()
         self._talked = self._workers.seconds
+        self._look_ahead()
+        return validates or bool(due)
+
+    def _look_ahead(self) -> None:
+        """Find the first reading of each unit, and the first moment, at which anything can be due."""
+        clock, horizon = self._stepper.clock, dict.fromkeys(Clock._fields, math.inf)
+        periods = [self._reports.every, self._validate_every, self._save_every, *(span for span, _ in self._periodic)]
+        coming = [(span.unit, (span.periods(clock) + 1) * span.amount) for span in periods if span.unit in horizon]
+        for unit, amount in (*coming, *((limit.unit, limit.amount) for limit in self._clock_limits)):
+            horizon[unit] = min(horizon[unit], amount * (1 - 1e-6) - 1e-6)  # too early costs nothing
+        self._horizon = tuple(horizon.values())
+        next_save = self._saved_at + self._save_every.amount if self._save_every.unit == "seconds" else math.inf
+        out_of_time = self._started + self._time_limit - self._seconds_before
+        self._wake_at = min(self._drawn_at + _REDRAW_SECONDS, next_save, out_of_time)
 
     def _vote(self, now: float) -> int:
         votes = self._signals.votes | self.wishes

@@ -19,6 +19,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Layout = tuple[tuple[str, int, int], ...]
 """For each mean: its metric's name, its place among a derived metric's arguments (or -1), and its terms."""
 
+ONE_LOSS: Layout = (("loss", -1, 1),)
+
 
 class Output(NamedTuple):
     loss: list[tuple[float, Number, Number]]
@@ -57,15 +59,19 @@ class Objective:
         self._model = model
 
     def __call__(self, micro_batch: MicroBatch, clock: Clock, state: Any = None) -> Output:
+        return self.read(self.run(micro_batch, clock, state), micro_batch.examples)
+
+    def run(self, micro_batch: MicroBatch, clock: Clock, state: Any = None) -> Any:
         extras: dict[str, Any] = {"clock": clock} if self.takes_clock else {}
         if self.takes_state:
             extras["state"] = state
-        returned = self._function(self._model, micro_batch.data, **extras)
+        return self._function(self._model, micro_batch.data, **extras)
+
+    def read(self, returned: Any, examples: int) -> Output:
         values = returned if isinstance(returned, Mapping) else {"loss": returned}
         if "loss" not in values:
             raise UserError(f"the objective returned {list(values)}; add the key 'loss'")
 
-        examples = micro_batch.examples
         terms = terms_of(values["loss"], "the loss")
         samples = terms[0].samples
         loss = _resolved(terms, examples)

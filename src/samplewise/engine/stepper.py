@@ -1,6 +1,7 @@
 """One step: every phase's updates on one batch, and then the clock."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -102,14 +103,14 @@ class Stepper:
                 )
                 votes = gradient.votes
                 examples, samples = gradient.sums[:2]
-                size = size or measure(round(examples), round(samples) if samples - samples == 0 else 0)
+                size = size or measure(round(examples), round(samples) if math.isfinite(samples) else 0)
                 self.latest.append((update.prefix, update.objective.formulas, gradient.layout, gradient.sums))
                 if gradient.is_finite:
                     self.tallies[update.prefix].add(gradient.layout, gradient.sums)
                     self.skips[update.prefix] = 0
                     carried[update.prefix] = gradient.states
                 else:
-                    self._note_skip(update, "gradient" if gradient.loss_is_finite else "loss", round(examples), indices)
+                    self.note_skip(update, "gradient" if gradient.loss_is_finite else "loss", round(examples), indices)
                 for learner in self.block_learners:
                     if isinstance(learner.sync, BlockMomentum) and learner.sync.is_due():
                         self._merge(learner)
@@ -167,7 +168,7 @@ class Stepper:
         learner.merge(self.context.workers)
         self.context.buffers.average(self.context.workers)
 
-    def _note_skip(self, update: Update, culprit: str, examples: int, indices: Any) -> None:
+    def note_skip(self, update: Update, culprit: str, examples: int, indices: Any) -> None:
         self.skips[update.prefix] += 1
         first = self.clock.examples
         batch = f"the run's examples {first:,} to {first + examples - 1:,}"

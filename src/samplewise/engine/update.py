@@ -76,6 +76,11 @@ class Update:
         context.precision.count_good_update()
         return gradient
 
+    @property
+    def trains_everything(self) -> bool:
+        """Whether the last update had no other parameters to freeze."""
+        return not any(parameter.requires_grad for parameter in self._bystanders)
+
     def _gradient(self, work: Work, learners: Sequence[Learner], votes: int) -> Gradient:
         precision = self._context.precision
         first_scale = precision.scale

@@ -26,6 +26,8 @@ class _Bound:
     moments: list[list[Tensor]] = field(default_factory=list)
     steps: list[Tensor] = field(default_factory=list)
     all_steps: Tensor | None = None
+    scale_on_host: Any = None
+    """On the CPU, `scale` as an array, which is faster to set."""
     ones: Any = None
     """Adding a tensor of the same shape is several times faster than adding the number."""
     is_first_step: bool = False
@@ -40,6 +42,8 @@ class FusedStep:
         self._rule = _RULES.get(self._kind)
         self._bound: list[_Bound | None] = []
         self._state: object = None
+        self._last: list[tuple[Group, _Bound]] = []
+        self._last_strides: list[tuple[int, ...]] | None = None
 
     def forget(self) -> None:
         """Read the optimizer's state afresh at the next step."""
@@ -47,7 +51,7 @@ class FusedStep:
 
     def __call__(self, factor: float, *, probing: bool = False) -> bool:
         """Step on `factor` times each `.grad`. Return False, with nothing changed, if this path cannot."""
-        optimizer = self._optimizer
+        optimizer, self._last = self._optimizer, []
         if self._rule is None or "step" in vars(optimizer) or torch_private.has_step_hooks(optimizer):
             return False
         if optimizer.state is not self._state or len(self._bound) != len(optimizer.param_groups):
@@ -73,13 +77,33 @@ class FusedStep:
                 self.forget()
                 return False
             work.append((index, group, parameters, gradients, bound))
-        for index, group, parameters, gradients, bound in work:
+        for index, group, parameters, _, bound in work:
             if bound is None:
                 bound = self._bound[index] = self._bind(group, parameters)
+            self._last.append((group, bound))
+        self.repeat([gradient for *_, gradients, _ in work for gradient in gradients], factor)
+        return True
+
+    def can_repeat(self) -> bool:
+        """Say whether the last call took this path. `fits_again` then compares with that call."""
+        self._last_strides = [parameter.stride() for _, bound in self._last for parameter in bound.parameters]
+        return bool(self._last)
+
+    def fits_again(self, gradients: list[Any]) -> bool:
+        try:
+            return [*map(Tensor.stride, gradients)] == self._last_strides and not any(map(_is_sparse, gradients))
+        except TypeError:  # a parameter has no gradient
+            return False
+
+    def repeat(self, gradients: list[Tensor], factor: float) -> None:
+        """Step the parameters of the last call, without its checks."""
+        assert self._rule is not None
+        start = 0
+        for group, bound in self._last:
+            own = gradients[start : (start := start + len(bound.parameters))]
             if bound.all_steps is not None:
                 bound.all_steps.add_(bound.ones)
-            self._rule(group, bound, gradients, _kernel_scale(bound, gradients, factor))
-        return True
+            self._rule(group, bound, own, _kernel_scale(bound, own, factor))
 
     def _serves(self, group: Group, parameters: list[Tensor], probing: bool) -> bool:
         first = parameters[0]
@@ -101,6 +125,7 @@ class FusedStep:
         states = [self._optimizer.state[parameter] for parameter in parameters]
         device, names = parameters[0].device, _moment_names(group)
         bound = _Bound((), parameters, torch.ones((), dtype=torch.float32, device=device))
+        bound.scale_on_host = bound.scale.numpy() if device.type == "cpu" else None
         bound.is_first_step = states[0].get("momentum_buffer") is None
         if "momentum" not in group:
             # Views of one tensor, so that counting a step is one addition.
@@ -151,50 +176,68 @@ def _kernel_scale(bound: _Bound, gradients: list[Tensor], factor: float) -> Tens
     if gradients[0].dtype is torch.float64 or not 1e-30 < factor < 1e30:  # the divisor is a float32
         torch_private.multiply_(gradients, factor)
         return None
-    return bound.scale.fill_(1 / factor)
+    if bound.scale_on_host is None:
+        return bound.scale.fill_(1 / factor)
+    bound.scale_on_host[()] = 1 / factor
+    return bound.scale
 
 
-def _call(kernel_name: str, group: Group, scale: Tensor | None, *lists: list[Tensor], **settings: Any) -> None:
-    kernel = torch_private.fused_kernel(kernel_name)
+def _kernel(name: str) -> Callable[..., None]:
+    kernel = torch_private.fused_kernel(name)
     if kernel is None:
-        raise NotImplementedError(f"this torch has no fused {kernel_name}")
-    kernel(
-        *lists,
-        lr=group["lr"],
-        weight_decay=group["weight_decay"],
-        maximize=group["maximize"],
-        grad_scale=scale,
-        **settings,
-    )
+        raise NotImplementedError(f"this torch has no fused {name}")
+    return kernel
 
 
 def _sgd(group: Group, bound: _Bound, gradients: list[Tensor], scale: Tensor | None) -> None:
-    buffers = bound.moments[0] if bound.moments else []
-    settings = {name: group[name] for name in ("momentum", "dampening", "nesterov")}
-    _call(
-        "sgd",
-        group,
-        scale,
+    _kernel("sgd")(
         bound.parameters,
         gradients,
-        buffers,
+        bound.moments[0] if bound.moments else [],
+        lr=group["lr"],
+        momentum=group["momentum"],
+        dampening=group["dampening"],
+        nesterov=group["nesterov"],
+        weight_decay=group["weight_decay"],
+        maximize=group["maximize"],
         is_first_step=bound.is_first_step,
-        **settings,
+        grad_scale=scale,
     )
     bound.is_first_step = False
 
 
 def _adam(group: Group, bound: _Bound, gradients: list[Tensor], scale: Tensor | None) -> None:
-    kernel = "adamw" if group["decoupled_weight_decay"] else "adam"
-    maxima = bound.moments[2] if group["amsgrad"] else []
-    lists = (bound.parameters, gradients, bound.moments[0], bound.moments[1], maxima, bound.steps)
-    beta1, beta2 = group["betas"]
-    _call(kernel, group, scale, *lists, beta1=beta1, beta2=beta2, eps=group["eps"], amsgrad=group["amsgrad"])
+    _kernel("adamw" if group["decoupled_weight_decay"] else "adam")(
+        bound.parameters,
+        gradients,
+        bound.moments[0],
+        bound.moments[1],
+        bound.moments[2] if group["amsgrad"] else [],
+        bound.steps,
+        lr=group["lr"],
+        beta1=group["betas"][0],
+        beta2=group["betas"][1],
+        eps=group["eps"],
+        amsgrad=group["amsgrad"],
+        weight_decay=group["weight_decay"],
+        maximize=group["maximize"],
+        grad_scale=scale,
+    )
 
 
 def _adagrad(group: Group, bound: _Bound, gradients: list[Tensor], scale: Tensor | None) -> None:
-    lists = (bound.parameters, gradients, bound.moments[0], bound.steps)
-    _call("adagrad", group, scale, *lists, lr_decay=group["lr_decay"], eps=group["eps"])
+    _kernel("adagrad")(
+        bound.parameters,
+        gradients,
+        bound.moments[0],
+        bound.steps,
+        lr=group["lr"],
+        lr_decay=group["lr_decay"],
+        eps=group["eps"],
+        weight_decay=group["weight_decay"],
+        maximize=group["maximize"],
+        grad_scale=scale,
+    )
 
 
 _RULES: dict[type[Optimizer], Callable[[Group, _Bound, list[Tensor], Tensor | None], None]] = {

@@ -101,12 +101,8 @@ class Learner:
         closure: Callable[[], float] | None = None,
     ) -> None:
         """Make one update of `size` at `clock`. The mean gradient is `factor * .grad`, and has this `norm`."""
-        groups = self.optimizer.param_groups
         self._hyperparameters.apply(clock, size)
-        rate = (groups[0].get("lr") or 0.0) * self.scale
-        if not rate and self.last_update.get("lr") and not any(group["lr"] for group in groups):
-            warn(f"the rate is 0 from step {clock.steps:,} on; to learn beyond it, start a run with a longer schedule")
-        self.last_update = {"lr": rate, "gradient_norm": norm}
+        self._note_update(clock, norm)
         with torch.set_grad_enabled(False):
             factor = self._clip(factor, norm)
             gain, originals = self._adjust_groups()
@@ -117,6 +113,34 @@ class Learner:
             finally:
                 for group, name, value in originals:
                     group[name] = value
+
+    def can_repeat(self) -> bool:
+        """Say whether the next updates will be like the last one, so that `repeat` may make them."""
+        return (
+            isinstance(self.sync, AllReduce)
+            and (self.start, self.until) == (None, None)
+            and isinstance(self.clip, GlobalNorm | None)
+            and self._fused.can_repeat()
+        )
+
+    def fits_again(self, gradients: list[Any]) -> bool:
+        return self._fused.fits_again(gradients)
+
+    def repeat(self, clock: Clock, size: tuple[int, int, int, float], gradients: list[Any], norm: float) -> None:
+        """Do what `update` does with a factor of 1, on the last update's parameters, with `gradients` that fit."""
+        if self._hyperparameters.settings or self.scale != 1:
+            self._hyperparameters.apply(clock, Clock(*size))
+            self._note_update(clock, norm)
+            gain, originals = self._adjust_groups()
+        else:
+            self.last_update["gradient_norm"], gain, originals = norm, 1.0, []
+        torch.set_grad_enabled(False)
+        try:
+            self._fused.repeat(gradients, self._clip(1.0, norm) * gain)
+        finally:
+            torch.set_grad_enabled(True)
+            for group, name, value in originals:
+                group[name] = value
 
     def prepare(self, factor: float, norm: float) -> None:
         """Leave the clipped mean gradient in `.grad`, for an optimizer that evaluates the loss again."""
@@ -134,6 +158,13 @@ class Learner:
             self.optimizer.state.clear()
             self.optimizer.state.update(fresh)
             self._fused.forget()
+
+    def _note_update(self, clock: Clock, norm: float) -> None:
+        groups = self.optimizer.param_groups
+        rate = (groups[0].get("lr") or 0.0) * self.scale
+        if not rate and self.last_update.get("lr") and not any(group["lr"] for group in groups):
+            warn(f"the rate is 0 at step {clock.steps:,}; to learn on, start a run with a longer schedule")
+        self.last_update = {"lr": rate, "gradient_norm": norm}
 
     def _clip(self, factor: float, norm: float) -> float:
         """Clip, and return the factor that `.grad` still lacks."""

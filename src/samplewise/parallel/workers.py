@@ -1,8 +1,10 @@
 """The workers of a run, and the few ways in which they talk."""
 
+import pickle
 import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -32,6 +34,7 @@ class Workers:
         self.count = dist.get_world_size() if joined else 1
         self.bytes_sent = 0
         self.seconds = 0.0
+        self._finished: deque[Any] = deque(maxlen=2)  # gloo has two threads
         # Decisions travel between hosts, so that taking one never waits for a GPU.
         self._hosts = dist.new_group(backend="gloo") if joined and "gloo" not in dist.get_backend() else None
 
@@ -42,35 +45,35 @@ class Workers:
 
     def gather(self, value: T) -> list[T]:
         """Return every worker's value, by rank."""
-        values: list[Any] = [value] * self.count
-        if self.count > 1:
-            with self._talking():
-                dist.all_gather_object(values, value, group=self._hosts)
-        return values
+        values = self.gather_on_leader(value)
+        return self.from_leader(lambda: values)
 
     def gather_on_leader(self, value: T) -> list[T]:
         """Return every worker's value on the leader, and an empty list elsewhere."""
-        values: list[Any] = [value] * self.count if self.is_leader else []
-        if self.count > 1:
-            with self._talking():
-                dist.gather_object(value, values or None, dst=0, group=self._hosts)
-        return values
+        with self._talking():
+            if self.is_leader:
+                return [value, *map(self._receive, range(1, self.count))]
+            self._send(value, [0])
+            return []
 
     def from_leader(self, function: Callable[[], T]) -> T:
         """Call `function` on the leader alone, and give every worker its result or its complaint."""
         if self.count == 1:
             return function()
-        message: list[Any] = [None, None]
+        outcome: tuple[Any, Exception | None] = (None, None)
         if self.is_leader:
             try:
-                message[0] = function()
+                outcome = (function(), None)
             except (UserError, RunError) as error:
-                message[1] = error
+                outcome = (None, error)
         with self._talking():
-            dist.broadcast_object_list(message, src=0, group=self._hosts)
-        if message[1] is not None:
-            raise message[1]
-        result: T = message[0]
+            if self.is_leader:
+                self._send(outcome, range(1, self.count))
+            else:
+                outcome = self._receive(0)
+        if outcome[1] is not None:
+            raise outcome[1]
+        result: T = outcome[0]
         return result
 
     def gather_bytes(self, message: bytes) -> list[bytes]:
@@ -106,8 +109,7 @@ class Workers:
                 else:
                     self.bytes_sent += tensor.nbytes
                     pending.append(dist.all_reduce(tensor, group=self._group(tensor), async_op=True))
-            for work in pending:
-                work.wait()
+            self._finish(pending)
 
     def broadcast_(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite each tensor with the leader's."""
@@ -116,8 +118,33 @@ class Workers:
         for tensor in tensors:
             message = tensor.detach().contiguous()
             with self._talking():
-                dist.broadcast(message.view(-1).view(torch.uint8), src=0, group=self._group(tensor))
+                self._finish(
+                    [
+                        dist.broadcast(
+                            message.view(-1).view(torch.uint8), src=0, group=self._group(tensor), async_op=True
+                        )
+                    ]
+                )
             tensor.detach().copy_(message)
+
+    def _finish(self, pending: Sequence[Any]) -> None:
+        for work in pending:
+            work.wait()
+        # Were gloo's thread a work's last owner, it would free Python's tensors, which aborts a process that is exiting.
+        self._finished.extend(pending)
+
+    def _send(self, value: object, peers: Iterable[int]) -> None:
+        message = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        for peer in peers:
+            dist.send(torch.tensor([len(message)], device="cpu"), peer, group=self._hosts)
+            dist.send(message, peer, group=self._hosts)
+
+    def _receive(self, peer: int) -> Any:
+        length = torch.zeros(1, dtype=torch.int64, device="cpu")
+        dist.recv(length, peer, group=self._hosts)
+        message = bytearray(int(length))
+        dist.recv(torch.frombuffer(message, dtype=torch.uint8), peer, group=self._hosts)
+        return pickle.loads(message)
 
     def _group(self, tensor: Tensor) -> Any:
         return self._hosts if tensor.is_cpu else None
@@ -130,7 +157,7 @@ class Workers:
         self.bytes_sent += tensor.nbytes
         parts = [torch.empty_like(tensor) for _ in range(self.count)]
         if not self._is_direct(tensor):
-            dist.all_gather(parts, tensor, group=self._group(tensor))
+            self._finish([dist.all_gather(parts, tensor, group=self._group(tensor), async_op=True)])
             return parts
         parts[self.rank] = tensor
         peers = [rank for rank in range(self.count) if rank != self.rank]

@@ -102,7 +102,7 @@ class CntkLearner(Learner):
         plan, samples = self.plan, size.samples
         if not samples:  # the loss's first term is empty, and a rate per minibatch would be divided by 0
             return
-        plan.enter_sweep(_SWEEP.periods(clock))
+        plan.enter_sweep(_SWEEP.periods(Clock(epochs=float(clock.epochs))))
         summed_over = 1 if self.options.reference_size == IGNORE else samples
         rate_on_mean = self.scale * plan.scheduled_rate() * plan.rate.minibatches_in(samples)
         self.last_update = {"lr": rate_on_mean, "gradient_norm": norm}

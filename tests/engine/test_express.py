@@ -1,0 +1,84 @@
+"""The express step gives the bits of the general one."""
+
+import math
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import samplewise as sw
+from samplewise.engine.express import Express
+from tests import problems
+from tests.problems import mlp, regression, squared_error
+from tests.support import assert_same_bits, logged
+
+
+def with_metrics(model, batch):
+    errors = squared_error(model, batch)
+    return {"loss": sw.mean(errors, mask=batch[1] > 0.8), "worst": sw.perplexity(errors)}
+
+
+def draws_late(model, batch, clock):
+    return squared_error(model, batch) * (np.random.rand() if clock.steps > 5 else 1)
+
+
+def draws_once(model, batch, clock):
+    return squared_error(model, batch) * (random.random() if clock.steps == 8 else 1)
+
+
+def has_a_nan(model, batch, clock):
+    return squared_error(model, batch) * (math.nan if clock.steps == 7 else 1)
+
+
+def leaves_a_layer_out(model, batch, clock):
+    return squared_error(model if clock.steps % 5 != 3 else lambda inputs: model[0](inputs).sum(1), batch)
+
+
+def gains_a_term(model, batch, clock):
+    return squared_error(model, batch) if clock.steps < 7 else squared_error(model, batch) + sw.mean(model(batch[0]))
+
+
+LEARNERS = [
+    lambda groups: sw.Learner(torch.optim.Adam(groups), clip=sw.GlobalNorm(0.5)),
+    lambda groups: sw.Learner(
+        torch.optim.SGD(groups), lr=sw.per_sample(sw.linear(1e-3, over="9 epochs")), momentum=sw.half_life("30 samples")
+    ),
+]
+
+
+@pytest.mark.parametrize("build", LEARNERS)
+@pytest.mark.parametrize(
+    "objective", [squared_error, with_metrics, draws_late, draws_once, has_a_nan, leaves_a_layer_out, gains_a_term]
+)
+def test_same_bits_and_logs(tmp_path, monkeypatch, build, objective):
+    def run(folder):
+        model, data = mlp(noisy=True).float(), sw.Batches(tuple(part.float() for part in regression()), 8)
+        learner = build([{"params": model[:2].parameters()}, {"params": model[2:].parameters(), "lr": 0.002}])
+        callbacks = [sw.Plateau(min_delta=9), sw.Every("13 steps", lambda _: model[1].requires_grad_(False))]
+        with warnings.catch_warnings(action="ignore", category=sw.SamplewiseWarning):
+            sw.Trainer(model, objective, learner, run_dir=tmp_path / folder).fit(
+                data,
+                until="6 epochs",
+                validation=data,
+                validate_every="2 epochs",
+                report_every="3 steps",
+                callbacks=callbacks,
+            )
+        return model.state_dict(), learner.optimizer.state_dict()["state"]
+
+    step, taken = Express.step, []
+    monkeypatch.setattr(Express, "step", lambda *given: taken.append(step(*given)) or taken[-1])
+    express = run("express")
+    monkeypatch.setattr(Express, "step", lambda *_: False)
+    assert_same_bits(express, run("general"))
+    assert logged(tmp_path / "express") == logged(tmp_path / "general")
+    assert sum(taken) >= (25 if objective is squared_error else 2)  # a surprise may end it for good
+
+
+def test_a_data_set_that_draws_does_not_cost_a_second_pass():
+    model, calls = mlp(), []
+    trainer = sw.Trainer(model, lambda *given: calls.append(1) or squared_error(*given), problems.sgd(model))
+    trainer.fit(sw.Batches(problems.Augmented(), 4), until="9 steps")
+    assert len(calls) == 9
