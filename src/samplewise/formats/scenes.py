@@ -1,0 +1,204 @@
+"""Clips of people's boxes, as the Volleyball and Collective Activity readers give them."""
+
+import math
+import re
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from samplewise.errors import UserError, suggest
+from samplewise.formats.text import read_lines
+
+UNKNOWN = -1
+"""The number of a label that a file gives as `?`."""
+
+Box = tuple[float, float, float, float]
+Part = Literal["train", "validation", "test"]
+
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_MOST_PIXELS = 1e6
+
+
+class Clip(NamedTuple):
+    """The people of a key frame, followed through the frames around it. The key frame is step `steps // 2`."""
+
+    frame: int
+    activity: int
+    people: np.ndarray
+    """Each person's number in the file."""
+    actions: np.ndarray
+    """What each person does in the key frame."""
+    boxes: np.ndarray
+    """[people, steps, 4]: left, top, right and bottom in pixels, or NaN where the person is not seen."""
+
+
+@dataclass(frozen=True)
+class Video:
+    """A video whose annotations are read only when `clips(steps)` is called."""
+
+    name: str
+    source: Path
+    part: Part
+    clips: Callable[[int], Iterator[Clip]]
+    pictures: Callable[[int, int], list[Path | None]]
+    """Takes a key frame and a number of steps, and returns each step's picture if there is one."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    activities: tuple[str, ...]
+    actions: tuple[str, ...]
+    mirrored: tuple[int, ...]
+    """The activity that each activity becomes in a mirror."""
+    find: Callable[[Path], list[Video]]
+    """Returns the videos at a path, or none if it is not in this layout."""
+
+
+def window(key: int, steps: int, stride: int = 1) -> range:
+    """Return the frames of a clip.
+
+    >>> list(window(31, 4, stride=10))
+    [11, 21, 31, 41]
+    """
+    first = key - steps // 2 * stride
+    return range(first, first + steps * stride, stride)
+
+
+def by_number(name: str) -> tuple[int, str]:
+    """A sort key that puts "7" before "10"."""
+    return len(name), name
+
+
+class Line(NamedTuple):
+    """The fields of a line of an annotation file, read with errors that say where."""
+
+    path: Path
+    number: int
+    fields: list[str]
+
+    def error(self, message: str) -> UserError:
+        return UserError(f"{self.path}, line {self.number}: {message}")
+
+    def expect(self, columns: Sequence[str]) -> None:
+        if len(self.fields) != len(columns):
+            raise self.error(f"there are {len(self.fields)} fields; give these {len(columns)}: {', '.join(columns)}")
+
+    def real(self, index: int, meaning: str) -> float:
+        text = self.fields[index]
+        if not _NUMBER.fullmatch(text) or not math.isfinite(float(text)):
+            raise self.error(f"field {index + 1} is {text!r:.40}; give {meaning} as a number, or remove the line")
+        return float(text)
+
+    def whole(self, index: int, meaning: str) -> int:
+        value = self.real(index, meaning)
+        if not (value.is_integer() and 0 <= value < 2**31):
+            raise self.error(
+                f"field {index + 1} is {self.fields[index]:.40}; give {meaning} as a whole number from 0 to 2**31 - 1"
+            )
+        return int(value)
+
+    def box(self, start: int, *, sized: bool = False) -> Box:
+        """Read two corners, or if `sized`, a corner, a width and a height."""
+        left, top, right, bottom = (self.real(start + offset, "a box's coordinate") for offset in range(4))
+        if sized:
+            right, bottom = left + right, top + bottom
+        if right - left < 1 or bottom - top < 1 or max(map(abs, (left, top, right, bottom))) > _MOST_PIXELS:
+            raise self.error(
+                f"the box {' '.join(self.fields[start : start + 4]):.80} is empty or lies beyond any picture; "
+                f"give left, top, {'width and height' if sized else 'right and bottom'} in pixels"
+            )
+        return left, top, right, bottom
+
+    def label(self, index: int, names: Sequence[str], meaning: str) -> int:
+        name = self.fields[index].lower().replace("-", "_")
+        if name != "?" and name not in names:
+            raise self.error(f"field {index + 1} is {self.fields[index]!r:.40}, not {meaning}; {suggest(name, names)}")
+        return UNKNOWN if name == "?" else names.index(name)
+
+
+def is_comment(field: str) -> bool:
+    """A spreadsheet's error value starts with # too, and its line must not vanish.
+
+    >>> [is_comment(field) for field in ("#frame", "#N/A", "#DIV/0!")]
+    [True, False, False]
+    """
+    return field.startswith("#") and not re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", field)
+
+
+def lines_of(path: Path) -> Iterator[Line]:
+    """Split lines at white space, commas or semicolons, and skip those that are blank or start with #."""
+    for number, text in enumerate(read_lines(path), 1):
+        fields = re.findall(r'[^\s,;"]+', text)
+        if fields and not is_comment(fields[0]):
+            yield Line(path, number, fields)
+
+
+class Spool:
+    """Collects records in a temporary file, so that their number does not show in the heap."""
+
+    def __init__(self, fields: list[tuple[str, str] | tuple[str, str, tuple[int, ...]]]) -> None:
+        self.kind = np.dtype(fields)
+        self.count = 0
+        self._file = tempfile.TemporaryFile(prefix="samplewise-")  # noqa: SIM115
+
+    def __enter__(self) -> "Spool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def add(self, records: Iterable[tuple[object, ...]]) -> None:
+        array = np.array(list(records), self.kind)
+        self._file.write(array.tobytes())
+        self.count += len(array)
+
+    def mapped(self) -> np.ndarray:
+        """Return the records. The map keeps the file alive after the spool is closed."""
+        self._file.flush()
+        return np.asarray(np.memmap(self._file, self.kind, "r")) if self.count else np.empty(0, self.kind)
+
+
+class Scenes:
+    """The clips of some videos, parsed once into memory maps."""
+
+    def __init__(self, videos: Sequence[Video], steps: int, *, labelled: bool = True) -> None:
+        """If `labelled`, clips whose activity is unknown are left out."""
+        self.videos, self.steps = videos, steps
+        with (
+            Spool([("video", "i4"), ("frame", "i4"), ("activity", "i4"), ("start", "i8"), ("stop", "i8")]) as index,
+            Spool([("person", "i4"), ("action", "i4"), ("boxes", "f4", (steps, 4))]) as people,
+        ):
+            for number, video in enumerate(videos):
+                for clip in video.clips(steps):
+                    if clip.activity != UNKNOWN or not labelled:
+                        start = people.count
+                        people.add(zip(clip.people, clip.actions, clip.boxes, strict=True))
+                        index.add([(number, clip.frame, clip.activity, start, people.count)])
+            self.index, self._people = index.mapped(), people.mapped()
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, number: int) -> Clip:
+        _, frame, activity, start, stop = self.index[number].item()
+        people = self._people[start:stop]
+        return Clip(frame, activity, people["person"], people["action"], people["boxes"])
+
+    def video_of(self, number: int) -> Video:
+        return self.videos[int(self.index["video"][number])]
+
+    def pictures_of(self, number: int) -> list[Path | None]:
+        return self.video_of(number).pictures(int(self.index["frame"][number]), self.steps)
+
+    def count_pictured(self) -> int:
+        return sum(any(self.pictures_of(number)) for number in range(len(self)))
+
+    def checksum(self) -> int:
+        """Return a number that changes with any box or label."""
+        return zlib.crc32(self._people.view(np.uint8).data, zlib.crc32(self.index.view(np.uint8).data))

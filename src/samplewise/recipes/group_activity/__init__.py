@@ -1,0 +1,236 @@
+"""What each person in a clip does, and what their group does."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import samplewise as sw
+from samplewise.errors import warn
+from samplewise.formats.scenes import Scenes, Video
+from samplewise.recipes.confusion import ConfusionAtEnd, draw_confusion
+from samplewise.recipes.group_activity.examples import Examples, collate
+from samplewise.recipes.group_activity.network import Batch, GroupNetwork
+from samplewise.recipes.group_activity.outputs import Label, Prediction, write_predictions
+from samplewise.recipes.group_activity.splits import LAYOUTS, assign_parts, check_distinct, find_videos, held_out
+
+EVALUATION_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Settings(sw.Settings):
+    """Label people and their group. --data is a folder of Volleyball or Collective Activity annotations."""
+
+    may_change = ("loaders", "test_videos")
+
+    batch: int = 32
+    """Clips per update, over all workers."""
+    frames: int = 10
+    """The length of a clip, with its key frame in the middle. Collective Activity counts every tenth frame."""
+    hidden: int = 48
+    """Features per person, and units in each direction of the GRU."""
+    dropout: float = 0.4
+    """The share of the person and group features that are dropped in training."""
+    person_weight: float = 1.0
+    """The loss is the mean over clips plus this times the mean over people."""
+    lr: float = 2e-3
+    """AdamW's peak rate."""
+    weight_decay: float = 1.0
+    """AdamW's decay of the weights."""
+    schedule: str = "5 epochs"
+    """The length of the rate's cosine decay, and so of the run."""
+    augment: bool = True
+    """Mirror and stretch the training clips at random."""
+    pixels: Literal["auto", "on", "off"] = "auto"
+    """Whether a CNN reads each person's crop. By default it does if any training clip has a picture."""
+    crop_size: tuple[int, int] = (48, 24)
+    """The height and width to which a crop is resized."""
+    channels: tuple[int, ...] = (16, 32, 32)
+    """The channels of each layer of the CNN. Each layer halves the crop."""
+    test_videos: tuple[str, ...] = ()
+    """The sequences or matches to test on, in place of the data set's own choice."""
+    validation_videos: tuple[str, ...] = ()
+    """The sequences or matches to validate on, in place of the data set's own choice."""
+    validation_share: float = 0.15
+    """The share of the training videos that is held out, if none is for validation. With 0, the last weights count."""
+    loaders: int = 0
+    """Processes that read pictures ahead of the training step."""
+    confusion: Path | None = None
+    """For eval: draw the confusion matrix of the test clips' activities in this file."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_sizes("frames", "hidden", "crop_size", "channels")
+        for name in ("person_weight", "lr", "weight_decay", "loaders"):
+            self.check_range(name, 0)
+        for name in ("dropout", "validation_share"):
+            self.check_range(name, 0, 1)
+        sw.Span.parse(self.schedule, "--schedule", wall_time=False, zero=False)
+        if not self.channels:
+            raise sw.UserError("--channels is empty; give one number or more, or use --pixels off")
+
+
+@dataclass(frozen=True)
+class PredictOptions(sw.PredictOptions):
+    """Write groups.csv, people.csv and the labelled frames into the folder --out: by default, predictions."""
+
+    inputs_are = "Data set folders, annotation files, or folders of a match or a clip. By default, the test videos."
+
+
+def objective_with(person_weight: float) -> Callable[[GroupNetwork, Batch], dict[str, Any]]:
+    @sw.with_counts(lambda batch: (len(batch.activities), (batch.actions >= 0).sum()))
+    def objective(model: GroupNetwork, batch: Batch) -> dict[str, Any]:
+        group, people = model(batch.boxes, batch.pictured, batch.crops)
+        known = batch.actions >= 0
+        group_loss, person_loss = sw.mean(group.loss(batch.activities)), sw.mean(people.loss(batch.actions), known)
+        return {
+            "loss": group_loss + person_weight * person_loss,
+            "group_accuracy": group.probabilities().argmax(-1) == batch.activities,
+            "person_accuracy": sw.mean(people.probabilities().argmax(-1) == batch.actions, known),
+            "group_loss": group_loss,
+            "person_loss": person_loss,
+        }
+
+    return objective
+
+
+def train(run: sw.Run[Settings]) -> None:
+    settings = run.settings
+    layout, videos = find_videos(settings.data)
+    videos = assign_parts(videos, settings.test_videos, settings.validation_videos)
+    scenes = Scenes([video for video in videos if video.part != "test"], settings.frames)
+    is_held_out = held_out(scenes, settings.validation_share)
+    training, validation = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+    if not len(training):
+        raise sw.UserError(
+            f"{settings.data} has no labelled clip outside its test and validation videos; "
+            "add videos, or choose others with --test-videos and --validation-videos"
+        )
+    pixels = settings.pixels != "off" and any(any(scenes.pictures_of(int(number))) for number in training)
+    if settings.pixels == "on" and not pixels:
+        raise sw.UserError(f"{settings.data} has no picture of any training clip; add them, or use --pixels off")
+    run.remember(
+        layout=layout.name,
+        pixels=pixels,
+        training_videos=names_of(scenes, training),
+        validation_videos=names_of(scenes, validation),
+        clips=len(scenes),
+        checksum=scenes.checksum(),
+    )
+
+    model = build_model(run)
+    schedule = sw.Span.parse(settings.schedule)
+    rate = sw.cosine(settings.lr, over=schedule, warmup=sw.Span(schedule.amount / 20, schedule.unit))
+    learner = sw.Learner(torch.optim.AdamW(model.parameters(), weight_decay=settings.weight_decay), lr=rate)
+    trainer = run.trainer(model, objective_with(settings.person_weight), learner)
+    trainer.log.print(
+        f"{layout.name}: {len(training):,} clips to train on and {len(validation):,} to validate on; "
+        + (f"{scenes.count_pictured():,} have pictures" if pixels else "boxes alone")
+    )
+    options: dict[str, Any] = {}
+    if len(validation):
+        examples = Examples(scenes, validation, crop_size(run))
+        plot = ConfusionAtEnd(run, layout.activities, lambda trainer: outcomes(run, trainer, examples))
+        # On unseen videos the loss is lowest before the network has learned much, so it makes a poor judge.
+        options = {"validation": in_order(run, examples), "best": "group_accuracy", "callbacks": [plot]}
+    examples_to_fit = Examples(scenes, training, crop_size(run), layout if settings.augment else None)
+    run.fit(trainer, run.batches(examples_to_fit, collate=collate, loaders=settings.loaders), until=schedule, **options)
+
+
+def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
+    settings, videos = run.settings, videos_to_test(run)
+    scenes = Scenes(videos, settings.frames)
+    if not len(scenes):
+        raise sw.UserError(f"{settings.data} has no labelled test clip; to label clips, use samplewise predict")
+    used = {*run.facts["training_videos"], *run.facts["validation_videos"]}
+    if familiar := [video.name for video in videos if video.name in used]:
+        warn(f"training used videos named {', '.join(familiar)}; if these are the same, the scores are too high")
+    examples = every_example(run, scenes)
+    trainer = sw.Trainer(run.load(build_model(run)), objective_with(settings.person_weight))
+    if settings.confusion is not None:
+        actual, predicted = outcomes(run, trainer, examples)
+        if run.workers.is_leader:
+            draw_confusion(settings.confusion, actual, predicted, LAYOUTS[run.facts["layout"]].activities, "Test")
+    return trainer.evaluate(in_order(run, examples))
+
+
+def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
+    videos = [
+        video for path in options.inputs for video in find_videos(Path(path), trained_on=run.facts["layout"])[1]
+    ] or videos_to_test(run)
+    scenes = Scenes(videos, run.settings.frames, labelled=False)
+    check_distinct(scenes)
+    for path in write_predictions(options.out or Path("predictions"), predictions(run, scenes)):
+        print(path)
+
+
+def predictions(run: sw.Run[Settings], scenes: Scenes) -> Iterator[Prediction]:
+    """Yield a batch's clips before the next is read, so that any amount of data fits."""
+    layout, model = LAYOUTS[run.facts["layout"]], run.load(build_model(run))
+    examples = every_example(run, scenes)
+    for start in range(0, len(scenes), EVALUATION_BATCH):
+        numbers = range(start, min(start + EVALUATION_BATCH, len(scenes)))
+        batch = collate([examples[number] for number in numbers])
+        with torch.no_grad():
+            group, people = (guess.probabilities().cpu() for guess in model(*(x.to(run.device) for x in batch[:3])))
+        for number, activity, actions in zip(numbers, group, people, strict=True):
+            clip = scenes[number]
+            yield Prediction(
+                scenes.video_of(number).name,
+                clip,
+                scenes.pictures_of(number)[scenes.steps // 2],
+                likeliest(activity, layout.activities),
+                [likeliest(action, layout.actions) for action in actions[: len(clip.people)]],
+            )
+
+
+def likeliest(probabilities: Tensor, names: tuple[str, ...]) -> Label:
+    number = int(probabilities.argmax())
+    return Label(number, names[number], float(probabilities[number]))
+
+
+def build_model(run: sw.Run[Settings]) -> GroupNetwork:
+    settings, layout = run.settings, LAYOUTS[run.facts["layout"]]
+    channels = settings.channels if run.facts["pixels"] else ()
+    return GroupNetwork(len(layout.activities), len(layout.actions), settings.hidden, settings.dropout, channels)
+
+
+def videos_to_test(run: sw.Run[Settings]) -> list[Video]:
+    settings = run.settings
+    _, videos = find_videos(settings.data, trained_on=run.facts["layout"])
+    names = {video.name for video in videos}
+    # Other data than the run's need not hold the videos that its settings name.
+    test = [name for name in settings.test_videos if name in names or "test_videos" in run.given]
+    validation = [name for name in settings.validation_videos if name in names and name not in test]
+    if not names & {*run.facts["training_videos"]} and not test and all(video.part != "test" for video in videos):
+        return videos
+    return [video for video in assign_parts(videos, test, validation) if video.part == "test"]
+
+
+def crop_size(run: sw.Run[Settings]) -> tuple[int, int] | None:
+    return run.settings.crop_size if run.facts["pixels"] else None
+
+
+def every_example(run: sw.Run[Settings], scenes: Scenes) -> Examples:
+    if run.facts["pixels"] and (bare := len(scenes) - scenes.count_pictured()):
+        warn(f"the model reads crops, but {bare:,} of {len(scenes):,} clips have no picture; they rest on boxes alone")
+    return Examples(scenes, np.arange(len(scenes)), crop_size(run))
+
+
+def in_order(run: sw.Run[Settings], examples: Examples) -> sw.Batches:
+    return sw.Batches(examples, EVALUATION_BATCH, collate=collate, loaders=run.settings.loaders)
+
+
+def outcomes(run: sw.Run[Settings], trainer: sw.Trainer, examples: Examples) -> tuple[np.ndarray, Tensor]:
+    def activities(model: GroupNetwork, batch: Batch) -> Any:
+        return model(batch.boxes, batch.pictured, batch.crops)[0].probabilities().argmax(-1)
+
+    return examples.activities(), trainer.predict(in_order(run, examples), activities)
+
+
+def names_of(scenes: Scenes, chosen: np.ndarray) -> list[str]:
+    return [scenes.videos[number].name for number in np.unique(scenes.index["video"][chosen])]

@@ -1,0 +1,92 @@
+"""The network: each person over time, the people pooled, and a head for each."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from samplewise.recipes.group_activity.geometry import PAIR_FEATURES, PERSON_FEATURES, describe, masked_mean
+
+_RELATIONS = 16
+
+
+class Batch(NamedTuple):
+    """Clips, padded to the most people in any of them."""
+
+    boxes: Tensor
+    """[clips, people, steps, 4], NaN for padding and where a person is not seen."""
+    pictured: Tensor
+    """[clips, people, steps]: which boxes have a crop."""
+    crops: Tensor
+    """[crops, 3, height, width] bytes, in the order of `pictured`."""
+    activities: Tensor
+    """[clips]"""
+    actions: Tensor
+    """[clips, people], negative for padding and where unknown."""
+
+
+class Guess(NamedTuple):
+    """Log-probabilities at each step, and the steps that count."""
+
+    steps: Tensor
+    """[..., steps, classes]"""
+    seen: Tensor
+    """[..., steps]"""
+
+    def probabilities(self) -> Tensor:
+        """Return the mean over time."""
+        return masked_mean(self.steps.exp(), self.seen, -2).squeeze(-2)
+
+    def loss(self, labels: Tensor) -> Tensor:
+        """Return the cross-entropy, averaged over time. Mask the result where a label is negative."""
+        chosen = self.steps.take_along_dim(labels.clamp(min=0)[..., None, None], -1)
+        return -masked_mean(chosen, self.seen, -2)[..., 0, 0]
+
+
+class GroupNetwork(nn.Module):
+    """Returns the guesses for the group and for each person. The order of the people and padding change neither."""
+
+    def __init__(self, activities: int, actions: int, hidden: int, dropout: float, channels: tuple[int, ...]) -> None:
+        """With no `channels`, the network sees boxes alone."""
+        super().__init__()
+        self.geometry = nn.Linear(PERSON_FEATURES, hidden)
+        self.relation = nn.Sequential(
+            nn.Linear(PAIR_FEATURES, _RELATIONS), nn.ReLU(), nn.Linear(_RELATIONS, _RELATIONS), nn.ReLU()
+        )
+        self.neighbours = nn.Linear(2 * _RELATIONS, hidden, bias=False)
+        self.appearance = _crop_network(channels, hidden) if channels else None
+        self.recurrent = nn.GRU(hidden, hidden, batch_first=True, bidirectional=True)
+        self.dropout = nn.Dropout(dropout)
+        self.group_head = nn.Linear(4 * hidden, activities)
+        self.person_head = nn.Linear(2 * hidden, actions)
+        self.person_context = nn.Linear(4 * hidden, actions, bias=False)
+
+    def forward(self, boxes: Tensor, pictured: Tensor, crops: Tensor) -> tuple[Guess, Guess]:
+        seen = ~boxes[..., 0].isnan()
+        real = seen.any(2)
+        own, pairs = describe(boxes.to(self.geometry.weight.dtype), seen)
+        others = real[:, None] & ~torch.eye(real.shape[1], dtype=torch.bool, device=real.device)
+        features = self.geometry(own) + self.neighbours(pool(self.relation(pairs), others, 2))[:, :, None]
+        if self.appearance is not None and len(crops):
+            looks = self.appearance(crops.to(own.dtype) / 64 - 2)
+            features = features.index_put((pictured,), looks.to(features.dtype), accumulate=True)
+
+        tracks, _ = self.recurrent(self.dropout(torch.where(seen[..., None], features.relu(), 0)[real]))
+        states = tracks.new_zeros(*seen.shape, tracks.shape[-1]).index_put((real,), tracks)
+        group = self.dropout(pool(states, seen, 1))  # [clips, steps, 4 * hidden]
+        person_logits = self.person_head(states) + self.person_context(group)[:, None]
+        return Guess(self.group_head(group).log_softmax(-1), seen.any(1)), Guess(person_logits.log_softmax(-1), seen)
+
+
+def pool(values: Tensor, mask: Tensor, dim: int) -> Tensor:
+    """Join the mean and the maximum over `dim` of the values that `mask` keeps, or zeros if it keeps none."""
+    largest = values.masked_fill(~mask[..., None], -torch.inf).max(dim).values
+    return torch.cat([masked_mean(values, mask, dim).squeeze(dim), largest.where(mask.any(dim)[..., None], 0)], -1)
+
+
+def _crop_network(channels: tuple[int, ...], features: int) -> nn.Sequential:
+    layers = nn.Sequential()
+    for before, after in zip((3, *channels), channels, strict=False):
+        # Batch norm would tie each clip's result to the others in its micro-batch.
+        layers.extend([nn.Conv2d(before, after, 3, stride=2, padding=1), nn.GroupNorm(1, after), nn.ReLU()])
+    return layers.extend([nn.AdaptiveAvgPool2d((4, 2)), nn.Flatten(), nn.Linear(8 * channels[-1], features)])
