@@ -76,6 +76,12 @@ def test_colours_come_as_red_green_blue(tmp_path):
     np.testing.assert_allclose(frame.mean(axis=(1, 2)), [200, 100, 30], atol=4)
 
 
+def test_scaling_leaves_a_dark_wall_even(tmp_path):
+    walls = np.repeat(np.arange(20, dtype=np.uint8), 120 * 160).reshape(20, 120, 160)
+    path = write_video(tmp_path / "a.y4m", walls, codec="rawvideo")
+    assert [np.ptp(frame) for frame in read_frames(path, Decoding(1, 72, 96, 10))] == [0] * 20
+
+
 def test_a_phone_video_is_turned_upright(tmp_path):
     frames = np.zeros((2, 32, 48), np.uint8)
     frames[:, :16] = 255

@@ -140,14 +140,16 @@ def test_the_probabilities_of_a_videos_clips_are_averaged():
 def test_a_list_is_split_by_group_and_keeps_a_test_share(data, tmp_path):
     rows = [f"{file},{file.parent.name},person {int(file.stem) // 2}\n" for file in data.glob("train/*/*.mp4")]
     (tmp_path / "list.csv").write_text("".join(["path,label,group\n", *rows]))
-    finished = train(tmp_path / "list.csv", tmp_path / "run", "--until", "1 step")
+    assert "training on all 32 videos" in train(tmp_path / "list.csv", tmp_path / "few", "--until", "1 step").err
+    finished = train(tmp_path / "list.csv", tmp_path / "run", "--validation-share", 0.2, "--until", "1 step")
     assert "training on 24 videos, validating on 8 of the groups person" in finished.err
     assert scores(tmp_path / "run")["videos"] == 8
     assert "was trained on other data" in train(data, tmp_path / "run", status=2).err
 
 
 def test_without_validation_all_videos_train(data, tmp_path):
-    assert "training on 40 videos" in train(data, tmp_path / "run", "--validation-share", 0, "--until", "1 step").err
+    finished = train(data, tmp_path / "run", "--validation-share", 0, "--until", "1 step")
+    assert "training on all 40 videos" in finished.err
     assert scores(tmp_path / "run")["videos"] == 24
 
 
@@ -225,7 +227,7 @@ def test_bad_data(data, trained, tmp_path):
     shutil.copytree(root / "test", root / "train")
     assert "only the class 'jump'" in train(root, run, status=2).err
     shutil.copytree(root / "test/jump", root / "train/sit")
-    assert "--validation-share 0" in train(root, run, status=2).err
+    assert "no group can be held out" in train(root, run, "--validation-share", 0.2, status=2).err
     for file in root.glob("train/*/*"):
         file.write_text("no video")
     assert "no training video can be used" in train(root, run, status=2).err

@@ -117,12 +117,14 @@ def _at_rate(timed: Iterator[tuple[float, Any]], rate: float) -> Iterator[Any]:
 def _pixels(frame: Any, scaler: Any, decoding: Decoding) -> np.ndarray:
     turns = round(frame.rotation / 90)  # phones store the picture as the sensor lay
     height, width = (decoding.width, decoding.height) if turns % 2 else (decoding.height, decoding.width)
+    method = require("av.video.reformatter", extra="video").Interpolation
     scaled = scaler.reformat(
         frame,
         width,
         height,
         "gray" if decoding.channels == 1 else "rgb24",
-        interpolation="AREA",
+        # The fast rounding draws stripes over dark pictures, and differs between processors.
+        interpolation=method.AREA | method.ACCURATE_RND | method.BITEXACT,
         dst_color_range="JPEG",
         threads=1,
     )

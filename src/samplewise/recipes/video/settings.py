@@ -62,8 +62,8 @@ class Settings(sw.Settings):
     """The length of the cosine decay, 40 epochs. In the preset 30 epochs, with a tenth of the rate after each third."""
     validate_every: str = "10 epochs"
     """How often to validate."""
-    validation_share: float = 0.2
-    """The share held out in whole groups, if there is no validation part. With 0, the last weights are kept."""
+    validation_share: float | None = None
+    """Held out in whole groups, if no part is for validation. By default 0.2, or 0 if most classes have 1-4 groups."""
     cache: Path | None = None
     """Where decoded videos are kept. By default, ~/.cache/samplewise/clips."""
     confusion: Path | None = None

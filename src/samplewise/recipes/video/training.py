@@ -1,5 +1,8 @@
 """Training on one random clip of each video per epoch."""
 
+from collections import Counter
+from statistics import median
+
 import torch
 
 import samplewise as sw
@@ -44,7 +47,8 @@ def choose_videos(run: sw.Run[Settings]) -> tuple[list[Video], list[Video]]:
     if "validation" in parts:
         validation = decodable(run, parts["validation"], "validation")
     else:
-        training, validation = split_by_group(training, settings.validation_share)
+        share = default_share(training) if settings.validation_share is None else settings.validation_share
+        training, validation = split_by_group(training, share)
     classes = classes_of(training)
     if len(classes) < 2:
         raise sw.UserError(f"{settings.data} has only the class {classes[0]!r} to train on; add videos of another")
@@ -60,6 +64,12 @@ def choose_videos(run: sw.Run[Settings]) -> tuple[list[Video], list[Video]]:
         unsplit=None if "test" in parts else fingerprint(parts["train"]),
     )
     return training, validation
+
+
+def default_share(videos: list[Video]) -> float:
+    """A fifth, unless one group is more than that: a class of two scenes learns far less from one."""
+    groups = {(video.label, video.group or video.path) for video in videos}
+    return 0.2 if median(Counter(label for label, _ in groups).values()) >= 5 else 0.0
 
 
 def build_learner(settings: Settings, model: Classifier, schedule: sw.Span, videos: int) -> sw.Learner:
@@ -78,7 +88,9 @@ def build_learner(settings: Settings, model: Classifier, schedule: sw.Span, vide
 
 
 def describe_split(training: list[Video], validation: list[Video]) -> str:
+    if not validation:
+        return f"training on all {len(training):,} videos; to validate by group, give a new run --validation-share 0.2"
     line = f"training on {len(training):,} videos, validating on {len(validation):,}"
     if groups := sorted({video.group for video in validation} - {""}):
         return f"{line} of the groups {', '.join(groups[:8])}{f' and {len(groups) - 8:,} more' * (len(groups) > 8)}"
-    return f"{line}; they have no groups, so videos of one scene may be on both sides" if validation else line
+    return f"{line}; they have no groups, so videos of one scene may be on both sides"
