@@ -16,6 +16,7 @@ import samplewise as sw
         ("10M samples", 1e7, "samples"),
         ("3epochs", 3, "epochs"),
         (" 15 min ", 900, "seconds"),
+        ("3\N{NO-BREAK SPACE}epochs", 3, "epochs"),
         ("15Min", 900, "seconds"),
         ("2h", 7200, "seconds"),
         ("30 s", 30, "seconds"),

@@ -50,7 +50,7 @@ class Span:
     @classmethod
     def parse(cls, text: "str | Span", name: str = "span", *, wall_time: bool = True, zero: bool = True) -> "Span":
         """Read a span. `name` is the argument that an error blames."""
-        span = text if isinstance(text, Span) else _parse(str(text).strip(), f"{name}={text!r}")
+        span = text if isinstance(text, Span) else _parse(" ".join(str(text).split()), f"{name}={text!r}")
         if span.unit == "seconds" and not wall_time:
             raise UserError(
                 f"{name}={text!r} is wall time, which would make the result depend on the machine; "

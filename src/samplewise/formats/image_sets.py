@@ -55,8 +55,9 @@ class LabelledImages:
         return None if low < 0 else 1 if high <= 1 else 255 if 32 < high <= 255 else None
 
     def fingerprint(self) -> int:
-        """Tell this set from another by its labels, since picture decoders differ in the last bit."""
-        return zlib.crc32("\n".join(self.labels.tolist()).encode(errors="backslashreplace"))
+        """Tell this set from another by its labels and brightness, since picture decoders differ in the last bit."""
+        brightness = f"{self.images[:: max(1, len(self) // 1000)].mean(dtype=np.float64):.3g}"
+        return zlib.crc32("\n".join([*self.labels.tolist(), brightness]).encode(errors="backslashreplace"))
 
     def split_off(self, share: float) -> tuple["LabelledImages", "LabelledImages"]:
         """Return the rest, and a fixed `share` of each class that depends on no seed."""

@@ -130,7 +130,7 @@ class Workers:
     def _finish(self, pending: Sequence[Any]) -> None:
         for work in pending:
             work.wait()
-        # Were gloo's thread a work's last owner, it would free Python's tensors, which aborts a process that is exiting.
+        # As a work's last owner, gloo's thread would free Python's tensors, which aborts a process that is exiting.
         self._finished.extend(pending)
 
     def _send(self, value: object, peers: Iterable[int]) -> None:

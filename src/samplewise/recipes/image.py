@@ -145,7 +145,7 @@ def train(run: sw.Run[Settings]) -> None:
         classes=classes,
         shape=training.images.shape[1:],
         full_scale=training.full_scale(),
-        checksum_of_labels=training.fingerprint(),
+        fingerprint=training.fingerprint(),
         unsplit=None if "test" in parts else parts["train"].fingerprint(),
     )
 
