@@ -200,7 +200,7 @@ def _sgd(group: Group, bound: _Bound, gradients: list[Tensor], scale: Tensor | N
         nesterov=group["nesterov"],
         weight_decay=group["weight_decay"],
         maximize=group["maximize"],
-        is_first_step=bound.is_first_step,
+        is_first_step=bound.is_first_step and bool(bound.moments),
         grad_scale=scale,
     )
     bound.is_first_step = False
