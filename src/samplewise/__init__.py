@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from samplewise.data.examples import pad
     from samplewise.data.streams import Streams
     from samplewise.engine.callbacks import Callback, EarlyStopping, Every, Histograms, Plateau
+    from samplewise.engine.export import Export
     from samplewise.engine.means import Mean, derived, f1, mean, perplexity
     from samplewise.engine.objective import with_counts
     from samplewise.engine.phase import Phase
@@ -42,6 +43,7 @@ __all__ = [
     "Clock",
     "EarlyStopping",
     "Every",
+    "Export",
     "GlobalNorm",
     "Histograms",
     "Interrupted",
@@ -97,6 +99,7 @@ _MODULES = (
     "learners.schedules",
     "learners.units",
     "engine.callbacks",
+    "engine.export",
     "engine.means",
     "engine.objective",
     "engine.phase",

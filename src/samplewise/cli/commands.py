@@ -1,4 +1,4 @@
-"""`train`, `eval` and `predict`: each gathers the settings, and calls the recipe."""
+"""`train`, `eval`, `predict` and `export`: each gathers the settings, and calls the recipe."""
 
 import dataclasses
 import json
@@ -9,7 +9,9 @@ from typing import Annotated, Any
 import tyro
 
 from samplewise.cli import config
+from samplewise.cli.export import write_export
 from samplewise.cli.loading import load_recipe, part_of
+from samplewise.engine.export import Export
 from samplewise.engine.recipe import PredictOptions, Run, Settings
 from samplewise.errors import UserError
 from samplewise.parallel.process import choose_device, current_workers, setup
@@ -81,6 +83,18 @@ def predict(folder: Path, recipe_file: str | None, device: str | None, flags: li
     options: Any = config.parse_flags(kind, {}, flags, f"samplewise predict {folder}")
     run = Run(recipe.Settings(**saved | {"device": device}), folder)
     return part_of(recipe, "predict", "a function predict(run, options)")(run, options) or 0
+
+
+def export(folder: Path, recipe_file: str | None, out: Path | None, flags: list[str]) -> int:
+    recipe, saved = _open_run(folder, recipe_file)
+    settings = config.parse_flags(recipe.Settings, saved | {"device": "cpu"}, flags, f"samplewise export {folder}")
+    _check_unchanged(recipe.Settings(**saved), settings, folder, "since the model was trained with them")
+    run = Run(settings, folder, given=config.names_in(flags))
+    returned = part_of(recipe, "export", "a function export(run) that returns an sw.Export")(run)
+    if not isinstance(returned, Export):
+        raise UserError(f"{recipe.__file__}: export(run) returned a {type(returned).__name__}; return an sw.Export")
+    print(*write_export(returned, out or folder / "export"), sep="\n")
+    return 0
 
 
 def _saved_values(folder: Path, name: str, recipe: ModuleType) -> dict[str, Any]:

@@ -17,6 +17,9 @@ _COMMANDS = {
     "train": ("RECIPE|FILE.py [--data PATH] [--run DIR] [--until SPAN] ...", "train, or resume a run"),
     "eval": ("RUN [--data PATH] [--json]", "score a run's best checkpoint on the test split"),
     "predict": ("RUN [INPUT ...] [--out PATH]", "apply a run's best checkpoint"),
+    "report": ("RUN ... [--out PATH]", "write one HTML page about one run or several"),
+    "export": ("RUN [--out PATH]", "write a run's best checkpoint as ONNX, and verify it"),
+    "check": ("RECIPE|FILE.py [--data PATH] [settings]", "test that a recipe keeps the promises"),
 }
 
 
@@ -65,17 +68,20 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
 
     parser = _parser(command)
+    if command == "report":
+        return _report(parser, rest)
+    takes_recipe = command in ("train", "check")
     # The target comes first, because only the recipe knows which of the other words are flags' values.
     if not rest or rest[0].startswith("-"):
         if {"-h", "--help"} & set(rest):
             parser.print_help()
             return 0
-        parser.error(f"name the {'recipe' if command == 'train' else 'run folder'} right after {command!r}")
+        parser.error(f"name the {'recipe' if takes_recipe else 'run folder'} right after {command!r}")
     target = rest[0]
     options, flags = parser.parse_known_args(rest[1:])
     if wants_help := bool({"-h", "--help"} & set(flags)):
         parser.print_help()
-    if command == "train" and target not in CATALOG and not target.endswith(".py"):
+    if takes_recipe and target not in CATALOG and not target.endswith(".py"):
         raise UserError(f"there is no recipe {target!r}; {suggest(target, CATALOG)}")
     workers = getattr(options, "workers", 1)
     if workers < 1:
@@ -83,35 +89,64 @@ def _dispatch(arguments: list[str]) -> int:
     if workers > 1 and not wants_help and not launch.is_worker():
         return launch.launch(workers, arguments)
 
+    if command == "check":
+        from samplewise.cli.check import check
+
+        return check(target, options.config, flags)
+
     from samplewise.cli import commands
 
     if command == "train":
         return commands.train(target, options.run, options.config, flags)
     if command == "eval":
         return commands.evaluate(Path(target), options.recipe, options.json, flags)
+    if command == "export":
+        return commands.export(Path(target), options.recipe, options.out, flags)
     return commands.predict(Path(target), options.recipe, options.device, flags)
+
+
+def _report(parser: _Parser, arguments: list[str]) -> int:
+    """This command needs no recipe, and so does not wait for torch."""
+    if {"-h", "--help"} & set(arguments):
+        parser.print_help()
+        return 0
+    options = parser.parse_intermixed_args(arguments)
+
+    from samplewise.runs.report import write_report
+
+    print(write_report(options.runs, options.out))
+    return 0
 
 
 def _parser(command: str) -> _Parser:
     usage, purpose = _COMMANDS[command]
+    more_help = f" Add --help after the {usage.split()[0]} for the recipe's own options." if command != "report" else ""
     parser = _Parser(
         prog=f"samplewise {command}",
         usage=f"%(prog)s {usage}",
-        description=f"{purpose.capitalize()}. Add --help after the {usage.split()[0]} for the recipe's own options.",
+        description=f"{purpose[0].upper()}{purpose[1:]}.{more_help}",
         add_help=False,
         allow_abbrev=False,
     )
     if command == "train":
         parser.add_argument("--run", type=Path, metavar="DIR", help="the run folder (default: runs/RECIPE)")
+    if command in ("train", "check"):
         parser.add_argument("--config", type=Path, metavar="FILE.toml", help="settings, which flags override")
-    else:
+    if command in ("eval", "predict", "export"):
         parser.add_argument("--recipe", metavar="FILE.py", help="where the run's own recipe file now lies")
     if command == "predict":
         parser.add_argument("--device", help="cpu or cuda (default: a GPU if there is one)")
-    else:
+    if command in ("train", "eval"):
         parser.add_argument("--workers", type=int, default=1, metavar="N", help="processes on this machine")
     if command == "eval":
         parser.add_argument("--json", action="store_true", help="print one flat JSON object of metrics")
+    if command == "export":
+        parser.add_argument("--out", type=Path, metavar="PATH", help="a folder or a .onnx file (default: RUN/export)")
+    if command == "report":
+        parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a folder of runs")
+        parser.add_argument(
+            "--out", type=Path, metavar="PATH", help="the page (default: RUN/report.html, or ./report.html for several)"
+        )
     return parser
 
 
