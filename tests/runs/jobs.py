@@ -1,4 +1,4 @@
-"""Training runs to kill. They fork from a server that has imported torch, so that each starts at once."""
+"""Training runs to kill."""
 
 import multiprocessing
 import os
@@ -13,10 +13,9 @@ import torch
 import samplewise as sw
 from tests import problems
 from tests.problems import PAD, mlp, regression, sgd, squared_error
+from tests.processes import FORKS
 
 STEPS = 60
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "samplewise.engine.trainer", "tensorboardX"])
 
 
 def fit(trainer, data, callbacks, validation=None):
@@ -91,9 +90,9 @@ class Job:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         self.folder = Path(folder)
-        self.step, self.hold_at = _CONTEXT.RawValue("i", 0), _CONTEXT.RawValue("i", hold_at)
+        self.step, self.hold_at = FORKS.RawValue("i", 0), FORKS.RawValue("i", hold_at)
         self.processes = [
-            _CONTEXT.Process(target=_work, args=(function, folder, rank, workers, port, self.step, self.hold_at))
+            FORKS.Process(target=_work, args=(function, folder, rank, workers, port, self.step, self.hold_at))
             for rank in range(workers)
         ]
         for process in self.processes:
