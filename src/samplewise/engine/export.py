@@ -45,7 +45,9 @@ class Export:
         sizes: dict[str, int] = {}
         for name, axes in self.dynamic.items():
             if name not in (*self.inputs, *self.outputs):
-                raise UserError(f"Export has dynamic axes for {name!r}, which is no input; {suggest(name, self.inputs)}")
+                raise UserError(
+                    f"Export has dynamic axes for {name!r}, which is no input; {suggest(name, self.inputs)}"
+                )
             for axis, label in axes.items() if name in self.inputs else ():
                 shape = list(self.inputs[name].shape)
                 if axis not in range(len(shape)) or not shape[axis]:

@@ -11,6 +11,7 @@ import samplewise as sw
 from samplewise.compat import cntk
 from samplewise.formats.speech_outputs import print_matrix
 from samplewise.recipes.speech.batches import Batch, Frames, Utterances
+from samplewise.recipes.speech.deployment import export_speech
 from samplewise.recipes.speech.layers import Dense, Normalise, Recurrent, loss_and_accuracy
 from samplewise.recipes.speech.parts import CorpusSettings, scored_part, training_parts
 from samplewise.recipes.speech.predictions import Inputs, OutputOptions, state_scores
@@ -191,6 +192,18 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
                 values = state_scores(model.head(values), options.output, run.facts["state_counts"])
             for utterance, rows in zip(utterances, values.cpu().numpy(), strict=True):
                 write(utterance, rows[: utterance.frames])
+
+
+def export(run: sw.Run[Settings]) -> sw.Export:
+    model, counts = run.load(build_model(run)), run.facts["state_counts"]
+    kinds = ["log-likelihoods", "log-posteriors"] + ["bottleneck"] * (run.settings.model == "bottleneck")
+
+    def outputs(windows: Tensor, lengths: Tensor) -> list[Tensor]:
+        encoded = model.encode(windows, lengths)
+        logits = model.head(encoded)
+        return [encoded if kind == "bottleneck" else state_scores(logits, kind, counts) for kind in kinds]
+
+    return export_speech(run, model, outputs, [kind.replace("-", "_") for kind in kinds])
 
 
 def build_model(run: sw.Run[Settings]) -> AcousticModel:

@@ -242,6 +242,17 @@ class Pictures:
         return torch.from_numpy(pixels) * self.scale
 
 
+def export(run: sw.Run[Settings]) -> sw.Export:
+    model = run.load(build_model(run))
+    return sw.Export(
+        model,
+        inputs={"pixels": model.mean + model.deviation * torch.randn(4, *run.facts["shape"])},
+        outputs=["logits"],
+        dynamic={"pixels": {0: "batch"}},
+        documents={"labels.txt": "".join(f"{name}\n" for name in run.facts["classes"])},
+    )
+
+
 def build_model(run: sw.Run[Settings]) -> Classifier:
     return Classifier(run.settings, run.facts["shape"], len(run.facts["classes"]))
 

@@ -15,6 +15,7 @@ from samplewise.errors import warn
 from samplewise.formats import speech_outputs
 from samplewise.formats.speech_corpus import Corpus
 from samplewise.recipes.speech.batches import UNKNOWN, Batch, Utterances
+from samplewise.recipes.speech.deployment import export_speech
 from samplewise.recipes.speech.layers import Dense, Normalise, Recurrent, loss_and_accuracy, pool_statistics
 from samplewise.recipes.speech.parts import CorpusSettings, scored_part, training_parts
 from samplewise.recipes.speech.predictions import Inputs, OutputOptions, state_scores
@@ -198,6 +199,18 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
                     table.write(line.encode())
                     write_scores(utterance, scores[row, : utterance.frames])
                     write_embedding(utterance, embeddings[row].cpu().numpy())
+
+
+def export(run: sw.Run[Settings]) -> sw.Export:
+    model, counts = run.load(build_model(run)), run.facts["state_counts"]
+
+    def outputs(windows: Tensor, lengths: Tensor) -> list[Tensor]:
+        state_logits, speaker_logits, embeddings = model(windows, lengths)
+        scores = [state_scores(state_logits, kind, counts) for kind in ("log-likelihoods", "log-posteriors")]
+        return [*scores, speaker_logits, embeddings]
+
+    names = ["log_likelihoods", "log_posteriors", "speaker_logits", "embeddings"]
+    return export_speech(run, model, outputs, names, speakers=run.facts["speakers"])
 
 
 def build_model(run: sw.Run[Settings]) -> JointModel:

@@ -17,7 +17,7 @@ import samplewise as sw
 from samplewise.errors import suggest, warn
 from samplewise.formats.tables import Decimal, Table, read_table
 from samplewise.recipes.flow import plot
-from samplewise.recipes.flow.model import Flow
+from samplewise.recipes.flow.model import Flow, PortableFlow
 
 EVALUATION_BATCH = 4096
 BUILT_IN_ROWS = 4000
@@ -185,6 +185,17 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
         write_rows(out, [*names, "log_density"], np.column_stack([given, log_density(trainer, given)]))
     else:
         write_rows(out, names, draw(trainer, options.count, len(names), options.seed))
+
+
+def export(run: sw.Run[Settings]) -> sw.Export:
+    model, names = run.load(build_model(run)), run.facts["columns"]
+    return sw.Export(
+        PortableFlow(model),
+        inputs={"rows": model.from_noise(torch.randn(16, len(names), dtype=torch.float64))},
+        outputs=["log_density"],
+        dynamic={"rows": {0: "batch"}},
+        documents={"columns.txt": "".join(f"{name}\n" for name in names)},
+    )
 
 
 def build_model(run: sw.Run[Settings]) -> Flow:

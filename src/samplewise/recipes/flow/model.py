@@ -41,18 +41,33 @@ class Flow(nn.Module):
 
     def to_noise(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the standard normal noise that gives `rows`, and the log determinant of this map at each."""
-        values = torch.linalg.solve_triangular(self.root.T, rows - self.mean, upper=True, left=False)
-        log_determinant = -self.root.diag().log().sum()
+        values, log_determinant = self.whiten(rows)
         for layer in self.layers:
             values, change = layer(values)
             log_determinant = log_determinant + change
         return values, log_determinant
+
+    def whiten(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        values = torch.linalg.solve_triangular(self.root.T, rows - self.mean, upper=True, left=False)
+        return values, -self.root.diag().log().sum()
 
     def from_noise(self, noise: Tensor) -> Tensor:
         for layer in reversed(self.layers):
             assert isinstance(layer, Coupling)
             noise = layer.inverse(noise)
         return noise @ self.root.T + self.mean
+
+
+class PortableFlow(Flow):
+    """A trained flow for ONNX, which cannot solve equations: it whitens with an inverse that is worked out once."""
+
+    def __init__(self, flow: Flow) -> None:
+        nn.Module.__init__(self)
+        self.mean, self.layers = flow.mean, flow.layers
+        self.whitening, self.log_determinant = flow.root.T.inverse(), flow.whiten(flow.mean[None])[1]
+
+    def whiten(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return (rows - self.mean) @ self.whitening, self.log_determinant
 
 
 class Coupling(nn.Module):

@@ -173,6 +173,15 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     print(out)
 
 
+def export(run: sw.Run[Settings]) -> sw.Export:
+    return sw.Export(
+        run.load(build_model(run)),
+        inputs={"noise": torch.randn(4, run.settings.noise)},
+        outputs=["pixels"],
+        dynamic={"noise": {0: "batch"}},
+    )
+
+
 def build_model(run: sw.Run[Settings]) -> Gan:
     settings, shape = run.settings, run.facts["shape"]
     if settings.form == "dense":

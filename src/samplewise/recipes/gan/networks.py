@@ -80,7 +80,7 @@ class _Unflatten(nn.Module):
         self.sizes = (height, width, channels)
 
     def forward(self, features: Tensor) -> Tensor:
-        return features.view(len(features), *self.sizes).permute(0, 3, 1, 2)
+        return features.view(-1, *self.sizes).permute(0, 3, 1, 2)
 
 
 class _Flatten(nn.Module):

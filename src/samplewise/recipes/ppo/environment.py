@@ -76,13 +76,18 @@ class Environment:
             return int(action[0] + space.start)
         action = action.reshape(space.shape)
         if isinstance(space, spaces.Box):
-            bounded = space.bounded_below & space.bounded_above
-            low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
+            low, high = self.action_range()
             action = np.clip(low / 2 * (1 - action) + high / 2 * (1 + action), space.low, space.high)
             action = action if space.dtype.kind == "f" else action.round()
         elif isinstance(space, spaces.MultiDiscrete):
             action = action + space.start
         return np.array(action, dtype=space.dtype)
+
+    def action_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the continuous actions that the agent's -1 and 1 stand for."""
+        space = self.inner.action_space
+        bounded = space.bounded_below & space.bounded_above
+        return np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
 
     def close(self) -> None:
         self.inner.close()
