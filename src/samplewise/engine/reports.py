@@ -34,7 +34,8 @@ class Reports:
             self._saver.standing.training = metrics
             if self._saver.folder is not None:
                 speed = (stepper.clock.samples - samples) / (time.perf_counter() - then)
-                self._log.scalars(self._learners() | metrics, timing={"samples_per_second": speed})
+                spent = {f"{use}_seconds": seconds for use, seconds in self._saver.standing.time.items() if seconds}
+                self._log.scalars(self._learners() | metrics, timing={"samples_per_second": speed, **spent})
         stepper.tallies = {prefix: Tally() for prefix in stepper.tallies}
         self.restart_timer()
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
@@ -62,11 +63,16 @@ class Logs:
             self._event(step=clock.steps, summary={"value": [{"tag": name, "histo": make_histogram(finite, 64)}]})
 
     def image(self, clock: Clock, name: str, pixels: np.ndarray) -> None:
-        """Log uint8 pixels of shape [height, width, 3]."""
+        """Log uint8 pixels of shape [height, width, 3], and keep the latest of each name in `pictures`."""
         from tensorboardX.summary import make_image
 
         require("PIL.Image", extra="image")
-        self._event(step=clock.steps, summary={"value": [{"tag": name, "image": make_image(pixels)}]})
+        image = make_image(pixels)
+        self._event(step=clock.steps, summary={"value": [{"tag": name, "image": image}]})
+        path = self._folder / "pictures" / f"{quote(name, safe=' ').replace('.', '%2E'):.200}.png"
+        with files.writing(path):
+            path.parent.mkdir(exist_ok=True)
+        files.replace(path, lambda partial: partial.write_bytes(image.encoded_image_string))
 
     def text(self, clock: Clock, name: str, text: str) -> None:
         from tensorboardX.summary import text as text_summary
