@@ -1,0 +1,161 @@
+"""A denoising sentence autoencoder: it restores a sentence from the embedding of a corrupted copy."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import samplewise as sw
+from samplewise.formats.corpus import Corpus, find_parts, numbered_lines, words
+from samplewise.formats.pairs import Line
+from samplewise.formats.paths import existing
+from samplewise.formats.vocabulary import Vocabulary
+from samplewise.recipes.autoencoder.model import Autoencoder
+from samplewise.recipes.autoencoder.noise import Noisy
+from samplewise.recipes.autoencoder.retrieval import nearest, nearest_by_words, share_found
+from samplewise.recipes.autoencoder.settings import PredictOptions, Settings
+from samplewise.recipes.sentences.lines import LineEncoder, beside, tell_unknown, with_text
+from samplewise.recipes.sentences.parts import Parts
+from samplewise.recipes.sentences.rows import END, PAD, map_lines, previous_tokens
+
+__all__ = ["PredictOptions", "Settings", "build_model", "evaluate", "export", "predict", "train"]
+
+_SHOWN = 2
+
+
+def objective(model: Autoencoder, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+    corrupted, targets = batch
+    states, _ = model.decode(model(corrupted), previous_tokens(targets))
+    real = targets != PAD
+    states, targets, table = states[real], targets[real], model.words.weight
+    metrics = {"loss": model.softmax.losses(states, table, targets)}
+    if not model.training:  # finding the likeliest word costs as much again as the loss
+        metrics["token_accuracy"] = model.softmax.likeliest(states, table) == targets
+    return metrics
+
+
+def train(run: sw.Run[Settings]) -> None:
+    settings, parts = run.settings, parts_of(run)
+    parts.remember()
+    if settings.vocab is None:
+        vocabulary = settings.vocabulary_of(Counter(word for (line,) in parts["train"] for word in words(line.text)))
+    else:
+        vocabulary = Vocabulary.read(settings.vocab)
+    run.remember(vocabulary=vocabulary.tokens)
+    training, validation = noisy(run, parts["train"]), noisy(run, parts["validation"])
+
+    model = build_model(run)
+    run.fit(
+        run.trainer(model, objective, settings.learner(model)),
+        batches_of(run, training),
+        until=settings.schedule,
+        validation=batches_of(run, validation),
+        callbacks=[sw.Every(settings.show_every, partial(show, validation, vocabulary))],
+    )
+
+
+def show(sentences: Noisy, vocabulary: Vocabulary, trainer: sw.Trainer) -> None:
+    assert isinstance(trainer.model, Autoencoder)
+    for index in np.random.randint(len(sentences), size=_SHOWN):
+        corrupted, target = sentences[index]
+        with trainer.evaluating():
+            [output] = trainer.model.restore(torch.tensor(corrupted, device=trainer.device)[None])
+        rows: dict[str, Iterable[int]] = {"input": corrupted[:-1], "target": target[:-1], "output": output}
+        text = "\n".join(f"{name:6}  {' '.join(vocabulary.decode(row))}" for name, row in rows.items())
+        trainer.log.text("restored", text)
+
+
+def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
+    test = noisy(run, parts_of(run).to_score())
+    trainer, batches = sw.Trainer(run.load(build_model(run)), objective), batches_of(run, test)
+    queries, corrupted = trainer.predict(batches, lambda model, batch: (model(batch[0]), list(batch[0])))
+    _, by_embedding = nearest(queries, embed(trainer, test.sentences))
+    by_words = nearest_by_words(corrupted, test.sentences, len(run.facts["vocabulary"]))
+    return trainer.evaluate(batches) | {
+        "retrieval_accuracy": share_found(by_embedding[:, 0], test.sentences),
+        "bag_of_words_retrieval_accuracy": share_found(by_words, test.sentences),
+    }
+
+
+def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
+    array_file = options.out if options.out is not None and options.out.suffix.lower() == ".npy" else None
+    if options.top < 1:
+        raise sw.UserError(f"--top={options.top} lists nothing; give a whole number from 1 up")
+    if array_file and options.nearest:
+        raise sw.UserError(
+            "--nearest writes a table, and a .npy file holds embeddings; give --out a name like near.tsv"
+        )
+    lines, vocabulary = options.lines(), Vocabulary(run.facts["vocabulary"])
+    given = with_text(lines)
+    sentences = encode(run, given, options.max_length)
+    tell_unknown(given, vocabulary, words)
+    trainer = sw.Trainer(run.load(build_model(run)))
+    if array_file:
+        if len(given) < len(lines):
+            print(f"blank lines get no row, so {len(lines):,} lines give {len(given):,} rows", file=sys.stderr)
+        array_file.parent.mkdir(parents=True, exist_ok=True)
+        embeddings = embed(trainer, sentences).numpy()
+        with array_file.open("wb") as file:
+            np.save(file, embeddings)
+    elif options.nearest:
+        others = [line for (line,) in read_sentences([options.not_replaced(existing(options.nearest))])]
+        candidates = embed(trainer, encode(run, others, options.max_length))
+        options.write(table_of(given, others, *nearest(embed(trainer, sentences), candidates, options.top)))
+    else:
+        restored = map_lines(trainer, sentences, Autoencoder.restore)
+        options.write(beside(lines, (" ".join(vocabulary.decode(row)) for row in restored)))
+
+
+def table_of(queries: list[Line], others: list[Line], cosines: Tensor, indices: Tensor) -> Iterator[str]:
+    yield "query\tcosine\tline\tsentence"
+    for query, its_cosines, its_indices in zip(queries, cosines.tolist(), indices.tolist(), strict=True):
+        for cosine, index in zip(its_cosines, its_indices, strict=True):
+            found = others[index]
+            yield f"{' '.join(query.text.split())}\t{cosine:.4f}\t{found.number}\t{' '.join(found.text.split())}"
+
+
+def export(run: sw.Run[Settings]) -> sw.Export:
+    vocabulary = Vocabulary(run.facts["vocabulary"])
+    sentences = torch.randint(END + 1, len(vocabulary), (2, 6))
+    sentences[:, -1], sentences[1, -2] = END, PAD
+    return sw.Export(
+        run.load(build_model(run)),
+        inputs={"words": sentences},
+        outputs=["embeddings"],
+        dynamic={"words": {0: "batch", 1: "time"}},
+        documents={"vocabulary.txt": vocabulary.as_text()},
+    )
+
+
+def build_model(run: sw.Run[Settings]) -> Autoencoder:
+    return Autoencoder(len(run.facts["vocabulary"]), run.settings.width, run.settings.hidden)
+
+
+def read_sentences(files: list[Path]) -> Iterator[tuple[Line]]:
+    return ((Line(*line),) for line in numbered_lines(files))
+
+
+def parts_of(run: sw.Run[Settings]) -> Parts[list[Path], tuple[Line]]:
+    return Parts(run, find_parts(run.settings.data), read_sentences)
+
+
+def encode(run: sw.Run[Settings], lines: Iterable[Line], max_length: int | None = None) -> Corpus:
+    return LineEncoder(Vocabulary(run.facts["vocabulary"]), words, max_length or run.settings.max_length).encode(lines)
+
+
+def noisy(run: sw.Run[Settings], part: Iterable[tuple[Line]]) -> Noisy:
+    return Noisy(encode(run, (line for (line,) in part)), run.settings.omit, run.settings.swap)
+
+
+def batches_of(run: sw.Run[Settings], data: Noisy) -> sw.Batches:
+    return run.batches(data, lengths=data.sentences.lengths, collate=sw.pad(PAD))
+
+
+def embed(trainer: sw.Trainer, sentences: Corpus) -> Tensor:
+    embeddings: Tensor = map_lines(trainer, sentences, lambda model, rows: model(rows))
+    return embeddings

@@ -1,0 +1,105 @@
+"""A GRU that reads a sentence into one vector, and a GRU that writes it out again."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from samplewise.recipes.sentences.rows import END, PAD, START
+
+BAND_EDGES = (500, 2500, 12_500)
+"""The ranks at which the softmax's bands of rarer words begin."""
+
+
+class BandedSoftmax(nn.Module):
+    """An exact softmax in two levels: first a common word or a band of rarer ones, then a word of that band.
+
+    Most targets are common words, so most rows of the table take no part in their loss. It is the adaptive softmax
+    of Grave et al. (2017); PyTorch's own cannot share its weights with the embedding.
+    """
+
+    def __init__(self, words: int, width: int) -> None:
+        super().__init__()
+        self.edges = [0, *(edge for edge in BAND_EDGES if edge < words), words]
+        self.sizes = [stop - start for start, stop in pairwise(self.edges)]
+        self.bands = nn.Parameter(torch.zeros(len(BAND_EDGES), width))
+
+    def losses(self, states: Tensor, table: Tensor, targets: Tensor) -> Tensor:
+        """Return -log p(target) for each of the states."""
+        common, *rare = table.split(self.sizes)
+        choices, within = targets, states.new_zeros(len(targets), dtype=table.dtype)
+        for band, (words, start) in enumerate(zip(rare, self.edges[1:], strict=False)):
+            rows = ((targets >= start) & (targets < start + len(words))).nonzero()[:, 0]
+            choices = choices.index_fill(0, rows, len(common) + band)
+            losses = F.cross_entropy(F.linear(states[rows], words), targets[rows] - start, reduction="none")
+            within = within.index_add(0, rows, losses.to(within.dtype))
+        return F.cross_entropy(self.first_level(states, common), choices, reduction="none") + within
+
+    def likeliest(self, states: Tensor, table: Tensor) -> Tensor:
+        """Return each state's likeliest word. A band is opened only where, as a whole, it beats the best so far."""
+        common, *rare = table.split(self.sizes)
+        first = self.first_level(states, common).to(table.dtype)
+        first[:, PAD] = first[:, START] = -math.inf
+        scores, best = first[:, : len(common)].max(1)
+        for band, (words, start) in enumerate(zip(rare, self.edges[1:], strict=False)):
+            rows = (first[:, len(common) + band] > scores).nonzero()[:, 0]
+            within, places = F.linear(states[rows], words).to(table.dtype).log_softmax(1).max(1)
+            rivals = first[rows, len(common) + band] + within
+            best[rows] = torch.where(rivals > scores[rows], start + places, best[rows])
+            scores[rows] = scores[rows].maximum(rivals)
+        return best
+
+    def first_level(self, states: Tensor, common: Tensor) -> Tensor:
+        return F.linear(states, torch.cat([common, self.bands[: len(self.sizes) - 1]]))
+
+
+class Autoencoder(nn.Module):
+    """One table of word vectors serves the encoder, the decoder and the softmax."""
+
+    def __init__(self, words: int, width: int, hidden: int) -> None:
+        super().__init__()
+        self.width = width
+        self.words = nn.Embedding(words, width)
+        nn.init.normal_(self.words.weight, std=1 / math.sqrt(width))
+        self.encoder = nn.GRU(width, hidden, batch_first=True)
+        self.summary = nn.Linear(hidden, width, bias=False)
+        self.start = nn.Linear(width, hidden)
+        self.hint = nn.Linear(width, width, bias=False)
+        self.decoder = nn.GRU(width, hidden, batch_first=True)
+        self.out = nn.Linear(hidden, width)
+        self.softmax = BandedSoftmax(words, width)
+
+    def forward(self, sentences: Tensor) -> Tensor:
+        """Return each sentence's embedding: [batch, width].
+
+        It sums over all positions, since a GRU's last state holds little more than the last few words.
+        """
+        vectors, real = self.look_up(sentences), (sentences != PAD)[:, :, None]
+        states, _ = self.encoder(vectors)
+        total: Tensor = self.summary((states * real).sum(1)) + (vectors * real).sum(1)
+        return total / real.sum(1).to(total.dtype).sqrt()
+
+    def decode(self, embeddings: Tensor, previous: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the softmax's input after each word of `previous`, and the state from which to go on."""
+        state = self.start(embeddings).tanh()[None] if state is None else state
+        states, after = self.decoder(self.look_up(previous) + self.hint(embeddings)[:, None], state)
+        return self.out(states) + embeddings[:, None], after
+
+    def restore(self, sentences: Tensor) -> list[list[int]]:
+        """Return the likeliest word at each step, up to the end of the sentence, or a bound that stops a loop."""
+        embeddings, state = self(sentences), None
+        limits = 2 * (sentences != PAD).sum(1) + 10
+        written = [sentences.new_full((len(sentences),), START)]
+        done = torch.zeros_like(limits, dtype=torch.bool)
+        while not done.all():
+            states, state = self.decode(embeddings, written[-1][:, None], state)
+            words = self.softmax.likeliest(states[:, 0], self.words.weight).masked_fill(done, END)
+            done |= (words == END) | (len(written) >= limits)
+            written.append(words)
+        return [[word for word in row if word != END] for row in torch.stack(written[1:], dim=1).tolist()]
+
+    def look_up(self, words: Tensor) -> Tensor:
+        vectors: Tensor = self.words(words)
+        return vectors * math.sqrt(self.width)

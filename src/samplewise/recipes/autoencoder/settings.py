@@ -1,0 +1,48 @@
+"""The autoencoder's settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import samplewise as sw
+from samplewise.recipes.sentences.lines import LineOptions
+from samplewise.recipes.sentences.settings import SentenceSettings
+
+
+@dataclass(frozen=True)
+class Settings(SentenceSettings):
+    """Learn sentence embeddings. --data is a text file with a sentence on each line, or a folder of them."""
+
+    may_change = (*SentenceSettings.may_change, "omit", "swap", "show_every")
+
+    omit: float = 0.1
+    """The probability that a word is left out of the input."""
+    swap: float = 0.1
+    """The probability that a pair of neighbours is swapped."""
+    width: int = 256
+    """The size of a word's vector, and of a sentence's embedding."""
+    hidden: int = 256
+    """Units in each of the two GRUs."""
+    show_every: str = "500 steps"
+    """How often to print the input, target and output of two validation sentences."""
+    lr: float = 4e-3
+    """AdamW's peak rate."""
+    schedule: str = "4 epochs"
+    """The length of the run, at whose end the rate has fallen to 0."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_sizes("width", "hidden")
+        self.check_range("omit", 0, 1)
+        if not 0 <= self.swap <= 1:
+            raise sw.UserError(f"--swap={self.swap!r} is no probability; give a number from 0 to 1")
+        sw.Span.parse(self.show_every, "--show-every", wall_time=False, zero=False)
+
+
+@dataclass(frozen=True)
+class PredictOptions(LineOptions):
+    """Restore sentences. With --out NAME.npy, write their embeddings. With --nearest, find others like them."""
+
+    nearest: Path | None = None
+    """A text file in which to find each sentence's nearest."""
+    top: int = 3
+    """How many of the nearest to list."""

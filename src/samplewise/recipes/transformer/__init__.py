@@ -1,0 +1,134 @@
+"""An encoder-decoder Transformer that turns one line into another."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import samplewise as sw
+from samplewise.formats.corpus import words
+from samplewise.formats.pairs import Line
+from samplewise.formats.vocabulary import Vocabulary
+from samplewise.recipes.sentences.lines import beside, tell_unknown, with_text
+from samplewise.recipes.sentences.rows import END, PAD, map_lines, previous_tokens
+from samplewise.recipes.transformer.model import Transformer
+from samplewise.recipes.transformer.scores import error_rates, translation_scores
+from samplewise.recipes.transformer.search import Hypothesis, beam_search
+from samplewise.recipes.transformer.settings import PredictOptions, Settings
+from samplewise.recipes.transformer.text import Examples, Tokenizer, characters, learn_vocabulary, parts_of
+
+__all__ = ["PredictOptions", "Settings", "build_model", "evaluate", "export", "predict", "train"]
+
+_OUTPUT_MARGIN = 10
+
+
+def objective(model: Transformer, batch: tuple[Tensor, Tensor], *, smoothing: float) -> dict[str, Any]:
+    sources, targets = batch
+    real = targets != PAD
+    log_probabilities = model(sources, previous_tokens(targets)).log_softmax(2)  # [batch, time, tokens]
+    surprise = -log_probabilities.gather(2, targets[:, :, None])[:, :, 0]
+    return {
+        "loss": sw.mean((1 - smoothing) * surprise - smoothing * log_probabilities.mean(2), mask=real),
+        "perplexity": sw.perplexity(sw.mean(surprise, mask=real)),
+        "token_accuracy": sw.mean(log_probabilities.argmax(2) == targets, mask=real),
+    }
+
+
+def train(run: sw.Run[Settings]) -> None:
+    settings, parts = run.settings, parts_of(run)
+    parts.remember()
+    vocabulary = Vocabulary.read(settings.vocab) if settings.vocab else learn_vocabulary(parts["train"], settings)
+    tokenizer = Tokenizer(vocabulary, settings)
+    training, validation = tokenizer.examples(parts["train"]), tokenizer.examples(parts["validation"])
+    growth = float((training.targets.lengths / training.sources.lengths).max())
+    run.remember(vocabulary=vocabulary.tokens, growth=growth)
+
+    model = build_model(run)
+    run.fit(
+        run.trainer(model, partial(objective, smoothing=settings.label_smoothing), settings.learner(model)),
+        batches_of(run, training),
+        until=settings.schedule,
+        validation=batches_of(run, validation),
+        best="token_accuracy",
+    )
+
+
+def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
+    """Decode each source once. All the rows that share it are its references."""
+    settings = run.settings
+    tokenizer = Tokenizer(Vocabulary(run.facts["vocabulary"]), settings)
+    pairs = list(parts_of(run).to_score())
+    trainer = sw.Trainer(run.load(build_model(run)), partial(objective, smoothing=settings.label_smoothing))
+    forced = trainer.evaluate(batches_of(run, tokenizer.examples(pairs)))
+
+    sources = {characters(source.text): source for source, _ in pairs}
+    references: dict[str, list[str]] = {text: [] for text in sources}
+    for source, target in pairs:
+        references[characters(source.text)].append(target.text)
+    outputs = [tokenizer.text(each.tokens) for each in translate(run, trainer, tokenizer, list(sources.values()))]
+    accepted, unit = list(references.values()), characters if settings.tokens == "characters" else words
+    return error_rates(outputs, accepted, unit) | translation_scores(outputs, accepted) | forced
+
+
+def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
+    given: dict[str, Any] = {name: getattr(options, name) for name in ("beam", "length_penalty", "max_length")}
+    settings = replace(run.settings, **{name: value for name, value in given.items() if value is not None})
+    tokenizer = Tokenizer(Vocabulary(run.facts["vocabulary"]), settings)
+    lines = options.lines()
+    sources = with_text(lines)
+    found = translate(run, sw.Trainer(run.load(build_model(run))), tokenizer, sources)
+    tell_unknown(sources, tokenizer.vocabulary, tokenizer.split_source)
+    if stopped := [line for line, each in zip(sources, found, strict=True) if not each.ended]:
+        print(
+            f"{stopped[0].file}, line {stopped[0].number}: the model did not end its output, "
+            f"which was stopped at its limit ({len(stopped):,} in all)",
+            file=sys.stderr,
+        )
+    outputs = (tokenizer.text(each.tokens) + (f"\t{each.score:.4f}" if options.scores else "") for each in found)
+    options.write(beside(lines, outputs))
+
+
+def export(run: sw.Run[Settings]) -> sw.Export:
+    vocabulary = Vocabulary(run.facts["vocabulary"])
+    sources, targets = torch.randint(END + 1, len(vocabulary), (2, 6)), torch.randint(END + 1, len(vocabulary), (2, 5))
+    sources[0, -1], sources[1, -3:] = END, torch.tensor([END, PAD, END])
+    return sw.Export(
+        run.load(build_model(run)),
+        inputs={"source": sources, "prefix": previous_tokens(targets)},
+        outputs=["logits"],
+        dynamic={"source": {0: "batch", 1: "source_time"}, "prefix": {0: "batch", 1: "time"}},
+        documents={"vocabulary.txt": vocabulary.as_text()},
+    )
+
+
+def build_model(run: sw.Run[Settings]) -> Transformer:
+    settings = run.settings
+    layers = settings.encoder_layers, settings.decoder_layers
+    tokens = len(run.facts["vocabulary"])
+    return Transformer(tokens, settings.width, settings.heads, settings.feed_forward, layers, settings.dropout)
+
+
+def batches_of(run: sw.Run[Settings], examples: Examples) -> sw.Batches:
+    return run.batches(examples, lengths=examples.lengths, total_length=run.settings.batch_tokens)
+
+
+def translate(
+    run: sw.Run[Settings], trainer: sw.Trainer, tokenizer: Tokenizer, lines: Sequence[Line]
+) -> list[Hypothesis]:
+    """An output may outgrow its source by as much as any training pair's did, and a little more."""
+    settings = tokenizer.settings
+
+    def search(model: Transformer, sources: Tensor) -> list[Hypothesis]:
+        limits = [
+            min(math.ceil(length * run.facts["growth"]) + _OUTPUT_MARGIN, settings.max_length)
+            for length in (sources != PAD).sum(1).tolist()
+        ]
+        return beam_search(model, sources, limits, beam=settings.beam, length_penalty=settings.length_penalty)
+
+    found: list[Hypothesis] = map_lines(trainer, tokenizer.encoder(tokenizer.split_source).encode(lines), search)
+    return found

@@ -1,0 +1,32 @@
+"""How near outputs are to their references. An output may have several."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from samplewise.errors import require
+from samplewise.formats.corpus import Split
+
+
+def error_rates(outputs: Sequence[str], references: Sequence[Sequence[str]], split: Split) -> dict[str, float]:
+    """Count the edits from each output to its closest reference, which is the shortest among equals.
+
+    >>> error_rates(["a b", "a x c"], [["a", "a b"], ["a b c"]], str.split)
+    {'token_error': 0.2, 'sequence_error': 0.5}
+    """
+    distance = require("rapidfuzz.distance.Levenshtein", extra="text").distance
+    closest = [
+        min((distance(list(split(output)), tokens), len(tokens)) for tokens in map(list, map(split, accepted)))
+        for output, accepted in zip(outputs, references, strict=True)
+    ]
+    edits, lengths = zip(*closest, strict=True)
+    return {"token_error": sum(edits) / sum(lengths), "sequence_error": sum(map(bool, edits)) / len(edits)}
+
+
+def translation_scores(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+    """Return BLEU and chrF with sacreBLEU's defaults, on its scale of 0 to 100."""
+    sacrebleu = require("sacrebleu", extra="text")
+    columns = list(zip_longest(*references))
+    return {
+        "bleu": sacrebleu.BLEU(force=True).corpus_score(outputs, columns).score,
+        "chrf": sacrebleu.CHRF().corpus_score(outputs, columns).score,
+    }

@@ -1,0 +1,86 @@
+"""The Transformer's settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import samplewise as sw
+from samplewise.recipes.sentences.lines import LineOptions
+from samplewise.recipes.sentences.settings import SentenceSettings
+
+Unit = Literal["words", "characters", "subwords"]
+
+_BATCH_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Settings(SentenceSettings):
+    """Turn one line into another. --data is a TSV file of pairs, or a folder of such or of line-aligned files."""
+
+    may_change = (*SentenceSettings.may_change, "batch_tokens", "beam", "length_penalty", "source", "target")
+
+    source: str | None = None
+    """The ending of the source files, as in 'en'. For TSV files, a column's number or header."""
+    target: str | None = None
+    """The same for the target."""
+    tokens: Unit = "words"
+    """Words are cut at white space. Subwords are learnt from the training text, and suit running text."""
+    source_tokens: Unit | None = None
+    """The source's unit, if it differs: characters, say, for spellings with no spaces in them."""
+    subwords: int = 8000
+    """How many subwords to learn, for both sides together."""
+    width: int = 128
+    """The size of a token's state."""
+    heads: int = 4
+    """Attention heads."""
+    feed_forward: int = 512
+    """Hidden units in each feed-forward block."""
+    encoder_layers: int = 3
+    decoder_layers: int = 2
+    dropout: float = 0.0
+    """The share of each block's output that is dropped in training. Small corpora need 0.1 to 0.3."""
+    label_smoothing: float = 0.1
+    """The share of each target's probability that is spread over the vocabulary."""
+    batch: int | None = None  # type: ignore[assignment]
+    """In place of --batch-tokens: pairs per update, over all workers."""
+    batch_tokens: int | None = None
+    """The most tokens on either side of an update, padding included: 1024."""
+    beam: int = 4
+    """Hypotheses kept in decoding. 1 is greedy."""
+    length_penalty: float = 1.0
+    """Hypotheses are ranked by log-probability over length to this power."""
+
+    def __post_init__(self) -> None:
+        if self.batch is not None and self.batch_tokens is not None:
+            raise sw.UserError("--batch and --batch-tokens both size an update; give one, and None for the other")
+        if self.batch is None and self.batch_tokens is None:
+            object.__setattr__(self, "batch_tokens", _BATCH_TOKENS)
+        super().__post_init__()
+        self.check_sizes("subwords", "width", "heads", "feed_forward", "encoder_layers", "decoder_layers")
+        self.check_sizes("batch_tokens", "beam")
+        self.check_range("dropout", 0, 1)
+        self.check_range("label_smoothing", 0, 1)
+        self.check_range("length_penalty", 0, 10)
+        if self.width % 2 or self.width % self.heads:
+            raise sw.UserError(f"--width={self.width} must be even, and a multiple of --heads={self.heads}; change one")
+        if (self.source is None) != (self.target is None) or (self.source is not None and self.source == self.target):
+            raise sw.UserError("--source and --target name two sides; give both, as in --source en --target de")
+
+    @property
+    def sides(self) -> tuple[str, str] | None:
+        return None if self.source is None or self.target is None else (self.source, self.target)
+
+    @property
+    def units(self) -> tuple[Unit, Unit]:
+        return self.source_tokens or self.tokens, self.tokens
+
+
+@dataclass(frozen=True)
+class PredictOptions(LineOptions):
+    """Translate lines. The output has a line for each line of the input."""
+
+    beam: int | None = None
+    """Hypotheses kept. 1 is greedy. By default, as in the run's settings."""
+    length_penalty: float | None = None
+    """Higher values favour longer outputs. By default, as in the run's settings."""
+    scores: bool = False
+    """Follow each output with a tab and the score that it was ranked by."""

@@ -1,0 +1,124 @@
+import unicodedata
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from samplewise import UserError
+from samplewise.formats.pairs import find_pairs
+
+PAIRS = [("a café", "ein Café"), ('say "hi"', '"hallo"'), ("two\u2028dogs", "zwei Hunde")]
+TABLE = "".join(f"{source}\t{target}\n" for source, target in PAIRS)
+ENGLISH, GERMAN = ("".join(f"{text}\n" for text in side) for side in zip(*PAIRS, strict=True))
+SAVED_AS = {
+    "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "no final newline": lambda text: text.rstrip().encode(),
+    "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \t\n")).encode(),
+}
+SEEDED = settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def read(folder, files, sides=None, data=""):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return {
+        part: [(source.text, target.text) for holder in holders for source, target in holder]
+        for part, holders in find_pairs(folder / data, sides).items()
+    }
+
+
+@pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
+def test_text_as_people_save_it_gives_the_same_pairs(tmp_path, save):
+    files = {"train.tsv": save(TABLE), "val.src": save(ENGLISH), "val.tgt": GERMAN}
+    files |= {"test.src": save(ENGLISH), "test.tgt": save(GERMAN)}
+    assert read(tmp_path, files) == {"train": PAIRS, "validation": PAIRS, "test": PAIRS}
+
+
+@pytest.mark.parametrize(
+    ("english", "german", "part"),
+    [
+        ("train.en", "train.de", "train"),
+        ("test2016.de-en.en", "test2016.de-en.de", "test"),
+        ("dev_EN.txt", "dev_DE.txt", "validation"),
+        ("train/en.txt", "train/de.txt", "train"),
+        ("corpus.en", "corpus.de", "all"),
+    ],
+)
+def test_aligned_files_are_found_by_their_endings(tmp_path, english, german, part):
+    files = {english: ENGLISH, german: GERMAN, german[:-2] + "fr": "un\n", "README.md": "words\n"}
+    assert read(tmp_path, files, ("en", "de")) == {part: PAIRS}
+    assert read(tmp_path, {}, ("de", "en"), data=english) == {"all": [pair[::-1] for pair in PAIRS]}
+
+
+def test_a_tab_in_an_aligned_file_is_text(tmp_path):
+    assert read(tmp_path, {"a.src": "x\ty\n", "a.tgt": "z\n"}) == {"all": [("x\ty", "z")]}
+
+
+@pytest.mark.parametrize(
+    ("text", "sides"),
+    [
+        ("Source\tTarget\na\tb\n", None),
+        ("id\ttarget\tsource\n7\tb\ta\n", None),
+        ("de\ten\tcredit\nb\ta\tx\n", ("en", "de")),
+        ("b\ta\tx\n", ("2", "1")),
+        (" a \tb\t\t\n\t\t\t\n", None),
+    ],
+)
+def test_columns_are_chosen_by_header_or_number(tmp_path, text, sides):
+    assert read(tmp_path, {"pairs.tsv": text}, sides) == {"all": [("a", "b")]}
+
+
+def test_a_spreadsheets_escaped_quotation_marks_are_undone(tmp_path):
+    assert read(tmp_path, {"pairs.tsv": '"say ""hi"""\t"""hallo"""\n'}) == {"all": [PAIRS[1]]}
+
+
+@pytest.mark.parametrize(
+    ("files", "sides", "message"),
+    [
+        ({"a.tsv": "a\tb\n\nc d\n"}, None, r"a.tsv, line 3: 'c d' has no tab"),
+        ({"a.tsv": "a\tb\nc\td\te\n"}, None, r"a.tsv, line 2: it has 3 columns"),
+        ({"a.tsv": "a\tb\tx\nc\td\te\tf\n"}, ("1", "2"), r"a.tsv, line 2: it has 4 columns"),
+        ({"a.tsv": "a\tb\nc\t\n"}, None, r"a.tsv, line 2: the target, column 2, is empty"),
+        ({"a.tsv": "a\tb\n"}, ("en", "de"), r"a.tsv, line 1: no column is headed 'en'"),
+        ({"a.tsv": "source\ttarget\n"}, None, r"a.tsv has a header and no rows"),
+        ({"a.tsv": b"a\tb\ncaf\xe9\tc\n"}, None, r"a.tsv, line 2: column 4 is not UTF-8"),
+        ({"a.tsv": "\n"}, None, r"a.tsv holds no text"),
+        ({"a.src": "a\nb\nc\n", "a.tgt": "a\n"}, None, r"a.src, line 2: .* has 3 lines of text and .*a.tgt has 1"),
+        ({"a.src": "a\nb\nc\n", "a.tgt": "a\n\nc\n"}, None, r"a.tgt, line 2: it is blank"),
+        ({"a.src": "a\n\nc\nd\ne\n", "a.tgt": "a\nb\nc\n\ne\n"}, None, r"a.src, line 2: it is blank"),
+        ({"train.en": "a\n", "train.de": "b\n"}, None, r"as in --source de --target en"),
+        ({"corpus.en": "a\n", "corpus.de": "b\n"}, None, r"as in --source de --target en"),
+        ({"train.en": "a\n", "train.de": "b\n"}, ("en", "fr"), r"train.en has no train.fr beside it"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(tmp_path, files, sides, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, files, sides)
+
+
+@SEEDED
+@given(st.lists(st.sampled_from([b"a", b"src", b"tgt", b"\t", b"\n", b"\r", b'"', b" ", b"\xff", b"\0"])))
+def test_any_table_gives_whole_pairs_or_a_clear_error(tmp_path, pieces):
+    try:
+        pairs = read(tmp_path, {"a.tsv": b"".join(pieces)})["all"]
+    except UserError as error:
+        assert "a.tsv" in str(error)
+    else:
+        assert pairs and all(text.strip() and "\t" not in text for pair in pairs for text in pair)
+
+
+@SEEDED
+@given(st.lists(st.tuples(st.booleans(), st.booleans()), max_size=8))
+def test_missing_text_never_shifts_the_pairs(tmp_path, present):
+    present = [*present, (True, True)]
+    source, target = ("".join(f"{n}\n" if row[side] else "\n" for n, row in enumerate(present)) for side in (0, 1))
+    try:
+        pairs = read(tmp_path, {"a.src": source, "a.tgt": target})["all"]
+    except UserError as error:
+        assert ", line " in str(error) and any(first != second for first, second in present)
+    else:
+        assert pairs == [(str(n), str(n)) for n, row in enumerate(present) if any(row)]
