@@ -108,7 +108,9 @@ def test_runs_stand_side_by_side_with_the_settings_that_differ(sweep, tmp_path, 
 
 
 def test_curves_are_drawn_against_samples_and_not_steps(sweep):
-    curves = report(sweep).chart("loss").findall("g")
+    page = report(sweep)
+    assert [row["run"] for row in page.rows("runs")] == ["batch 50", "batch 100"]
+    curves = page.chart("loss").findall("g")
     assert sorted(curve.get("class") for curve in curves) == ["run0", "run0 train", "run1", "run1 train"]
     for curve in curves:
         assert [x for x, _ in points_of(curve.find("path").get("d"))] == [152, 250, 348]

@@ -57,8 +57,8 @@ class Chart(NamedTuple):
 def chart(title: str, series: Mapping[tuple[int, str], Points], samples: float) -> Chart:
     """Lay out the points of each run and split, on an axis from 0 to `samples`."""
     values = [value for points in series.values() for _, value in points if _is_finite(value)] or [0.0]
-    across = linear_axis(0, max(samples, 1))._replace(high=max(samples, 1))
-    across = across._replace(ticks=[tick for tick in across.ticks if tick <= across.high])
+    end = max(1, samples, *(x for points in series.values() for x, _ in points))
+    across = Axis(0, end, [tick for tick in linear_axis(0, end).ticks if tick <= end])
     up = log_axis(min(values), max(values)) if _needs_log(values) else linear_axis(min(values), max(values))
     curves = [_curve(run, split, points, across, up) for (run, split), points in series.items()]
     return Chart(title, up.is_log, across.labels(LEFT, RIGHT), up.labels(BOTTOM, TOP), curves)
@@ -96,12 +96,12 @@ def short(value: float, digits: int = 4) -> str:
     """Return a number in few characters.
 
     >>> [short(value) for value in (0.123456, 2500, 60_000, 1.5e6, 3e-5, math.nan)]
-    ['0.1235', '2500', '60k', '1.5M', '3e-5', 'not finite']
+    ['0.1235', '2.5k', '60k', '1.5M', '3e-5', 'not finite']
     """
     if not math.isfinite(value):
         return "not finite"
-    for least, size, letter in ((1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
-        if least <= abs(value) < 1e12:
+    for size, letter in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if size <= abs(value) < 1e12:
             return f"{value / size:.{digits}g}{letter}"
     return f"{value:.{digits}g}".replace("e-0", "e-").replace("e+", "e")
 

@@ -61,12 +61,12 @@ def _charts(runs: Sequence[Record]) -> dict[str, list[charts.Chart]]:
     for number, run in enumerate(runs):
         for (split, name), points in run.curves.items():
             metrics.setdefault((name, "" if split in ("train", "validation") else split), {})[number, split] = points
-    samples = max((x for run in runs for points in run.curves.values() for x, _ in points), default=0)
     sections: dict[str, list[charts.Chart]] = {"Metrics": [], "Learners and speed": []}
     validated_first = sorted(metrics, key=lambda key: all(split != "validation" for _, split in metrics[key]))
     for name, split in validated_first:
         section = "Learners and speed" if split == "timing" or _is_of_learner(name) else "Metrics"
         title = name if split in ("", "timing") else f"{name} ({split})"
+        samples = max(runs[number].clock["samples"] for number, _ in metrics[name, split])
         sections[section].append(charts.chart(title, metrics[name, split], samples))
     return sections
 

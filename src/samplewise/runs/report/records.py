@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -62,10 +63,15 @@ def _runs_in(folder: Path) -> list[Path]:
 
     if not folder.is_dir():
         raise UserError(f"{folder} is no folder; give the folder that a training run wrote")
-    runs = [folder] if is_run(folder) else sorted(filter(is_run, folder.iterdir()))
+    runs = [folder] if is_run(folder) else sorted(filter(is_run, folder.iterdir()), key=_by_numbers)
     if not runs:
         raise UserError(f"{folder} has no metrics.jsonl, and holds no runs; give the folder that a training run wrote")
     return runs
+
+
+def _by_numbers(path: Path) -> str:
+    """Put batch-32 before batch-128."""
+    return re.sub(r"(?<![\d.])\d+", lambda number: number[0].zfill(20), path.name)
 
 
 def _read_run(name: str, folder: Path) -> Record:
