@@ -5,8 +5,12 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from gymnasium import spaces
 from PIL import Image
 
+from samplewise.recipes.ppo.agent import Agent
+from samplewise.recipes.ppo.deployment import Policy
+from samplewise.recipes.ppo.environment import Environment
 from tests.recipes import tiny
 from tests.support import cli
 
@@ -70,6 +74,27 @@ def test_ppo(tmp_path, env, size):
     expected = np.loadtxt(cli("predict", run, tmp_path / "seen.npy").out.splitlines(), ndmin=2)
     assert np.ptp(expected) > 0
     np.testing.assert_allclose(model(observations=observations)["actions"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Discrete(3, start=-1),
+        spaces.MultiDiscrete([[2, 4]], start=[[5, -2]]),
+        spaces.MultiBinary(3),
+        spaces.Box(np.float32([0, -np.inf, 1]), np.float32([10, np.inf, np.inf])),
+        spaces.Box(-3, 7, (2, 2), np.int32),
+    ],
+    ids=str,
+)
+def test_ppo_keeps_to_each_kind_of_action_space(space):
+    environment = Environment("CartPole-v1")
+    environment.inner.action_space = space
+    environment.choices = environment._count_choices()
+    agent, observations = Agent(4, environment.choices, [8]).requires_grad_(False), torch.randn(40, 4)
+    agent.actor[-1].weight *= 300  # far beyond the bounds
+    expected = [np.ravel(environment.native(action)) for action in agent(observations).numpy()]
+    np.testing.assert_allclose(Policy(agent, environment)(observations), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
