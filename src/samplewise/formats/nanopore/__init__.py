@@ -1,0 +1,1 @@
+"""Nanopore signal, its labels, and the sequences that are called from it."""

@@ -1,0 +1,99 @@
+"""Finding the parts of a basecaller's data set."""
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from samplewise.errors import UserError
+from samplewise.formats.nanopore.bonito import Chunks, holds_chunks
+from samplewise.formats.nanopore.chiron import LabelledRead, is_archive, read_pairs
+from samplewise.formats.nanopore.sequences import FASTA_SUFFIXES
+from samplewise.formats.paths import child, entries, existing
+
+Part = Chunks | list[LabelledRead]
+GENOME = ("reference", (*FASTA_SUFFIXES, *(f"{suffix}.gz" for suffix in FASTA_SUFFIXES)))
+PORE_MODEL = ("pore_model", (".tsv", ".model", ".txt", ".csv"))
+_SPLITS = {"valid": "valid", "validation": "valid", "val": "valid", "test": "test"}
+_READS_PER_HELD_OUT = 20
+
+
+@dataclass(frozen=True)
+class Parts:
+    source: Path
+    train: Part
+    valid: Part
+    test: list[LabelledRead]
+
+
+def read_parts(data: Path, validation: Path | None = None) -> Parts:
+    """Split the labelled signal by folder, or else by whole read. Chunks of one read never fall on both sides."""
+    source = _labelled_signal(data)
+    given = None if validation is None else _whole(_labelled_signal(validation))
+    if holds_chunks(source):
+        if given is None and (folder := child(source, "validation", "valid")) is not None:
+            given = Chunks(folder)
+        if given is None:
+            raise UserError(
+                f"{source} has no validation folder, and chunks drawn at random would share their reads with "
+                "training; name a folder of other reads with --validation"
+            )
+        return Parts(source, Chunks(source), given, [])
+    splits: dict[str, list[LabelledRead]] = {"train": [], "valid": [], "test": []}
+    for read in _pairs(source):
+        named = [_SPLITS[name.lower()] for name in read.path.parent.parts if name.lower() in _SPLITS]
+        splits[named[-1] if named else "train"].append(read)
+    train, valid = splits["train"], given or splits["valid"]
+    if not valid:
+        ranked = sorted(train, key=lambda read: zlib.crc32(read.path.name.encode(errors="replace")))
+        valid = ranked[: max(1, len(train) // _READS_PER_HELD_OUT)]
+        held_out = {read.path for read in valid}
+        train = [read for read in train if read.path not in held_out]
+    if not train:
+        raise UserError(f"{source} has no read left to train on, once validation has its own; add more reads")
+    return Parts(source, train, valid, splits["test"])
+
+
+def companion(data: Path, kind: tuple[str, tuple[str, ...]], flag: str) -> Path | None:
+    """Return the data set's `GENOME` or `PORE_MODEL`, if it has one."""
+    name, suffixes = kind
+    folder = child(data, name) if data.is_dir() else None
+    if folder is None or not folder.is_dir():
+        return None
+    found = [path for path in entries(folder) if path.name.lower().endswith(suffixes)]
+    if len(found) > 1:
+        raise UserError(f"{folder} holds both {found[0].name} and {found[1].name}; choose one with {flag}")
+    return found[0] if found else None
+
+
+def references_of(data: Path) -> Path | None:
+    """Return the `references.fasta` of the test reads, which lie beside it."""
+    if not existing(data).is_dir():
+        return None
+    folder = child(data, "test_reads") or data
+    return child(folder, *(f"references{suffix}" for suffix in GENOME[1])) if folder.is_dir() else None
+
+
+def _labelled_signal(path: Path) -> Path:
+    if existing(path).is_file():
+        if not is_archive(path):
+            raise UserError(f"{path} is no tar archive; give the folder of chunks.npy, or of .signal and .label files")
+        return path
+    if holds_chunks(path) or child(path, "train") or any(each.suffix.lower() == ".label" for each in entries(path)):
+        return path
+    if (inner := child(path, "chiron", "bonito")) is not None:
+        return _labelled_signal(inner)
+    archives = [each for each in entries(path) if is_archive(each)]
+    if len(archives) > 1:
+        raise UserError(f"{path} holds several archives; name one, or unpack them all")
+    return archives[0] if archives else path
+
+
+def _whole(source: Path) -> Part:
+    return Chunks(source) if holds_chunks(source) else _pairs(source)
+
+
+def _pairs(source: Path) -> list[LabelledRead]:
+    reads = read_pairs(source)
+    if not reads:
+        raise UserError(f"{source} holds neither chunks.npy nor .signal and .label files; check the path")
+    return reads

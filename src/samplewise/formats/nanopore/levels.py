@@ -1,0 +1,59 @@
+"""A pore model: the current that each k-mer lets through, as Oxford Nanopore and nanopolish publish it."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from samplewise.errors import UserError
+from samplewise.formats.text import read_lines
+
+LONGEST_KMER = 10
+
+
+@dataclass(frozen=True)
+class Levels:
+    k: int
+    means: np.ndarray
+    """The level of each k-mer, in alphabetical order and in any unit."""
+
+
+def read_levels(path: Path) -> Levels:
+    """Read lines of a k-mer and its level. Further columns, '#' comments and a header are passed over."""
+    means: dict[str, float] = {}
+    column = 1
+    for number, line in enumerate(read_lines(path), 1):
+        fields = [field.strip('"') for field in re.split(r"\s*[;\t]\s*" if ";" in line else r"[,\s]+", line.strip())]
+        if "\t" in line.strip():
+            fields = [field.strip(' "') for field in line.strip().split("\t")]
+        kmer = fields[0].upper().replace("U", "T")
+        if not any(fields) or kmer.startswith("#"):
+            continue
+        if not means and not re.fullmatch("[ACGT]+", kmer):
+            names = [field.lower() for field in fields]
+            column = names.index("level_mean") if "level_mean" in names else column
+            continue
+        k = len(next(iter(means), kmer))
+        if not re.fullmatch(f"[ACGT]{{{k}}}", kmer) or k > LONGEST_KMER or kmer in means:
+            raise UserError(
+                f"{path}, line {number}: {fields[0][:40]!r} is no new {min(k, LONGEST_KMER)}-mer of A, C, G and T; "
+                "give each k-mer one line"
+            )
+        means[kmer] = _level(fields[column] if column < len(fields) else "", f"{path}, line {number}")
+    k = len(next(iter(means), "A"))
+    if len(means) != 4**k:
+        raise UserError(f"{path} has levels for {len(means)} k-mers of {4**k}; give a line 'KMER LEVEL' for each")
+    if len(set(means.values())) == 1:
+        raise UserError(f"{path} gives every k-mer the same level; put the level in the second column")
+    return Levels(k, np.array([means[kmer] for kmer in sorted(means)]))
+
+
+def _level(field: str, place: str) -> float:
+    try:
+        if math.isfinite(level := float(field)):
+            return level
+    except ValueError:
+        pass
+    raise UserError(f"{place}: the level {field[:40]!r} is no number; write it as in 86.5")

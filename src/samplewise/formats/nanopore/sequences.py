@@ -1,0 +1,98 @@
+"""Bases as numbers, and FASTA and FASTQ files. A, C, G and T or U are 1 to 4, and 0 is anything else."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from samplewise.errors import UserError
+from samplewise.formats.paths import existing
+from samplewise.formats.text import read_lines
+
+FASTA_SUFFIXES = (".fasta", ".fa", ".fna")
+_CODES = np.zeros(256, np.uint8)
+_CODES[list(b"ACGTUacgtu")] = [1, 2, 3, 4, 4] * 2
+_PHRED_OFFSET = 33
+
+
+def encode(letters: str) -> np.ndarray:
+    """Return a code for each letter.
+
+    >>> encode("ACgtUN").tolist()
+    [1, 2, 3, 4, 4, 0]
+    """
+    return _CODES[np.frombuffer(letters.encode("ascii", "replace"), np.uint8)]
+
+
+def spell(bases: np.ndarray, *, rna: bool = False) -> str:
+    return np.frombuffer(b"NACGU" if rna else b"NACGT", np.uint8)[bases].tobytes().decode()
+
+
+def reverse_complement(bases: np.ndarray) -> np.ndarray:
+    """Return the other strand.
+
+    >>> spell(reverse_complement(encode("AACGN")))
+    'NCGTT'
+    """
+    return (5 - bases[::-1]) % 5
+
+
+def kmer_numbers(bases: np.ndarray, k: int) -> np.ndarray:
+    """Number each run of `k` bases by its place in alphabetical order. An unknown base counts as a T.
+
+    >>> kmer_numbers(encode("AACT"), 2).tolist()
+    [0, 1, 7]
+    """
+    digits = (bases - 1) & 3
+    numbers = np.zeros(max(0, len(bases) - k + 1), np.int64)
+    for offset in range(k):
+        numbers <<= 2
+        numbers |= digits[offset : offset + len(numbers)]
+    return numbers
+
+
+def read_fasta(path: Path) -> dict[str, np.ndarray]:
+    """Return the bases of each record by the first word of its header. The file may be gzipped."""
+    records: dict[str, list[str]] = {}
+    parts = None
+    for number, line in enumerate(_lines(existing(path)), 1):
+        line = line.strip()
+        if line.startswith(">"):
+            name = (line[1:].split() or [""])[0]
+            if name in records:
+                raise UserError(f"{path}, line {number}: a second record is named {name!r}; rename or remove it")
+            parts = records[name] = []
+        elif line and not line.startswith(";"):
+            letters = "".join(line.split())
+            if parts is None or not (letters.isascii() and letters.isalpha()):
+                wanted = "a header such as '>name'" if parts is None else "letters alone"
+                raise UserError(f"{path}, line {number}: {line[:40]!r} is not FASTA; write {wanted} here")
+            parts.append(letters)
+    if not records:
+        raise UserError(f"{path} holds no sequence; give a FASTA file")
+    return {name: encode("".join(parts)) for name, parts in records.items()}
+
+
+def record(name: str, letters: str, qualities: np.ndarray | None = None) -> str:
+    r"""Return a FASTQ record, or without Phred `qualities`, a FASTA one.
+
+    >>> record("read 1", "AC", np.array([0, 40]))
+    '@read_1\nAC\n+\n!I\n'
+    """
+    name = "_".join(name.split())
+    if qualities is None:
+        return f">{name}\n{letters}\n"
+    return f"@{name}\n{letters}\n+\n{(qualities + _PHRED_OFFSET).astype(np.uint8).tobytes().decode()}\n"
+
+
+def _lines(path: Path) -> Iterator[str]:
+    if path.suffix.lower() != ".gz":
+        yield from read_lines(path)
+        return
+    try:
+        with gzip.open(path, "rt", encoding="utf-8-sig") as lines:
+            yield from lines
+    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
+        raise UserError(f"{path} is no whole gzip file of text ({error}); copy or compress it again") from error

@@ -1,0 +1,129 @@
+"""Raw reads, one at a time, from POD5, FAST5 and `.signal` files."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samplewise.errors import UserError, require
+from samplewise.formats.nanopore.chiron import parse_signal
+from samplewise.formats.text import read_lines
+
+SUFFIXES = (".pod5", ".fast5", ".signal")
+LONGEST_READ = 500_000_000
+"""Samples: more than a day in a pore. A header that claims more is damaged."""
+
+
+@dataclass(frozen=True)
+class Read:
+    id: str
+    signal: np.ndarray
+    """As it is stored. Calibration to picoamperes is linear, so normalising would undo it."""
+    is_rna: bool = False
+    """Whether the file says so."""
+
+
+Loaders = Iterator[tuple[str, Callable[[], Read]]]
+
+
+def check_readable(path: Path) -> None:
+    """Refuse a file of an unknown kind, or one whose library is missing."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise UserError(f"{path} is not named {', '.join(SUFFIXES)}; rename it, or convert it to POD5")
+    for module in {".pod5": ["pod5"], ".fast5": ["h5py", "vbz_h5py_plugin"]}.get(suffix, []):
+        require(module, extra="nanopore")
+
+
+def read_signals(path: Path, on_damage: Callable[[UserError], None] | None = None) -> Iterator[Read]:
+    """Yield a file's reads. With `on_damage`, what cannot be read goes to it, and the other reads still come."""
+    check_readable(path)
+
+    def report(error: Exception, place: str) -> None:
+        problem = error
+        if not isinstance(problem, UserError):
+            reason = str(error).partition("\n")[0] or type(error).__name__
+            problem = UserError(f"{path}{place} cannot be read ({reason}); copy the file again from its source")
+        if on_damage is None:
+            raise problem from None
+        on_damage(problem)
+
+    # HDF5 and Arrow answer damage with exceptions of a dozen classes.
+    try:
+        for name, load in {".pod5": _pod5, ".fast5": _fast5, ".signal": _text}[path.suffix.lower()](path):
+            try:
+                read = load()
+            except Exception as error:
+                report(error, f", read {name},")
+            else:
+                yield read
+    except Exception as error:
+        report(error, "")
+
+
+def _text(path: Path) -> Loaders:
+    yield path.stem, lambda: Read(path.stem, parse_signal(read_lines(path, normalize=False), str(path)))
+
+
+def _pod5(path: Path) -> Loaders:
+    def load(record: Any) -> Read:
+        _check_length(max(record.num_samples, record.sample_count))
+        signal = record.signal
+        if len(signal) != record.num_samples:
+            raise ValueError(f"it has {len(signal)} samples of {record.num_samples}")
+        run = record.run_info
+        return Read(str(record.read_id), signal, _says_rna({"sequencing_kit": run.sequencing_kit} | run.context_tags))
+
+    with require("pod5", extra="nanopore").Reader(path) as reader:
+        for record in reader.reads():
+            yield str(record.read_id), partial(load, record)
+
+
+def _fast5(path: Path) -> Loaders:
+    def load(group: str, tags: str, fallback_id: str) -> Read:
+        is_rna = tags in file and _says_rna(file[tags].attrs)
+        return Read(_string(file[group].attrs.get("read_id", "")) or fallback_id, _samples(file[group]), is_rna)
+
+    with require("h5py", extra="nanopore").File(path, "r") as file:
+        if "Raw/Reads" in file:
+            names = list(file["Raw/Reads"])
+            for name in names:
+                fallback_id = path.stem if len(names) == 1 else f"{path.stem}_{name}"
+                yield name, partial(load, f"Raw/Reads/{name}", "UniqueGlobalKey/context_tags", fallback_id)
+        else:
+            names = [name for name in file if name.startswith("read_")]
+            for name in names:
+                yield name, partial(load, f"{name}/Raw", f"{name}/context_tags", name.removeprefix("read_"))
+    if not names:
+        raise UserError(f"{path} holds no raw signal; give the FAST5 files that the sequencer wrote")
+
+
+def _samples(group: Any) -> np.ndarray:
+    stored = group["Signal"]
+    if stored.ndim != 1 or stored.dtype.kind not in "iuf":
+        raise ValueError(f"its signal is {list(stored.shape)} of {stored.dtype}, and no row of numbers")
+    _check_length(len(stored))
+    # HDF5 would fill in zeros for what was never written.
+    held = stored.id.get_num_chunks() * stored.chunks[0] if stored.chunks else stored.id.get_storage_size()
+    if held < (len(stored) if stored.chunks else stored.nbytes) or stored.external:
+        raise ValueError(f"it claims {len(stored)} samples, which is more than the file holds")
+    signal: np.ndarray = stored[()]
+    if not np.isfinite(signal).all():
+        raise ValueError("a sample is not finite")
+    return signal
+
+
+def _check_length(samples: int) -> None:
+    if samples > LONGEST_READ:
+        raise ValueError(f"it claims {samples:,} samples, and the limit is {LONGEST_READ:,}")
+
+
+def _says_rna(tags: Mapping[str, Any]) -> bool:
+    return any("rna" in _string(tags.get(name, "")).lower() for name in ("experiment_type", "sequencing_kit"))
+
+
+def _string(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)

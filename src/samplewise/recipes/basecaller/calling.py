@@ -1,0 +1,107 @@
+"""Calling whole reads as a stream: overlapping windows, batched across reads, and stitched on frames."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from samplewise.formats.nanopore.signals import Read
+from samplewise.recipes.basecaller.decoding import decode, qualities
+from samplewise.recipes.basecaller.network import CLASSES, Network
+from samplewise.recipes.basecaller.windows import normalise
+
+_FRAMES_PER_SEARCH = 100_000
+_READS_PER_SEARCH = 1000
+
+
+@dataclass(frozen=True)
+class Call:
+    read: Read
+    bases: np.ndarray
+    """In the order of the signal."""
+    qualities: np.ndarray
+    starts: np.ndarray
+    """The sample at which each base was called."""
+
+
+@dataclass
+class _Unfinished:
+    read: Read
+    posteriors: np.ndarray
+    windows_left: int
+
+
+def tile(frames: int, window: int, overlap: int) -> list[tuple[int, slice]]:
+    """Return each window's first frame, and the frames of the read that it supplies: up to the middle of an overlap.
+
+    >>> tile(16, window=8, overlap=2)
+    [(0, slice(0, 7, None)), (6, slice(7, 11, None)), (8, slice(11, 16, None))]
+    """
+    starts = [*range(0, frames - window, window - overlap), max(0, frames - window)] if frames else []
+    seams = [0, *((before + window + after) // 2 for before, after in pairwise(starts)), frames]
+    return [(start, slice(seams[index], seams[index + 1])) for index, start in enumerate(starts)]
+
+
+@dataclass(frozen=True)
+class Caller:
+    """It holds a batch of windows and the few reads that they belong to, however many reads there are."""
+
+    model: Network
+    beam: int
+    window: int = 2000
+    overlap: int = 120
+    batch: int = 32
+
+    def calls(self, reads: Iterable[Read]) -> Iterator[Call]:
+        """Yield a call for each read, in order. That of an empty or a flat read has no bases."""
+        group, frames = [], 0
+        for read, posteriors in self.posteriors(reads):
+            group.append((read, posteriors))
+            frames += len(posteriors)
+            if frames >= _FRAMES_PER_SEARCH or len(group) == _READS_PER_SEARCH:
+                yield from self._decode(group)
+                group, frames = [], 0
+        yield from self._decode(group)
+
+    def posteriors(self, reads: Iterable[Read]) -> Iterator[tuple[Read, np.ndarray]]:
+        """Yield each read with the probabilities [frames, 5] of all its frames."""
+        stride = self.model.stride
+        window = -(-self.window // stride)
+        unfinished: deque[_Unfinished] = deque()
+        queued: list[tuple[_Unfinished, np.ndarray, int, slice]] = []
+        for read in reads:
+            signal = normalise(read.signal)
+            frames = -(-len(signal) // stride) if signal.any() else 0
+            tiles = tile(frames, window, min(self.overlap // stride, window - 1))
+            unfinished.append(entry := _Unfinished(read, np.empty((frames, CLASSES), np.float32), len(tiles)))
+            for start, kept in tiles:
+                queued.append((entry, signal[start * stride : (start + window) * stride], start, kept))
+                if len(queued) == self.batch:
+                    self._run(queued, window * stride)
+            if len(unfinished) > 2 * self.batch:  # empty reads would pile up behind a batch that never fills
+                self._run(queued, window * stride)
+            while unfinished and not unfinished[0].windows_left:
+                yield unfinished[0].read, unfinished.popleft().posteriors
+        self._run(queued, window * stride)
+        yield from ((entry.read, entry.posteriors) for entry in unfinished)
+
+    @torch.inference_mode()
+    def _run(self, queued: list[tuple[_Unfinished, np.ndarray, int, slice]], samples: int) -> None:
+        if not queued:
+            return
+        signals = torch.zeros(len(queued), samples)
+        for row, (_, signal, _, _) in zip(signals.numpy(), queued, strict=True):
+            row[: len(signal)] = signal
+        outputs = self.model(signals.to(next(self.model.parameters()))).exp().cpu().numpy()
+        for output, (entry, _, start, kept) in zip(outputs, queued, strict=True):
+            entry.posteriors[kept] = output[kept.start - start : kept.stop - start]
+            entry.windows_left -= 1
+        queued.clear()
+
+    def _decode(self, group: list[tuple[Read, np.ndarray]]) -> Iterator[Call]:
+        for (read, posteriors), path in zip(group, decode([each for _, each in group], self.beam), strict=True):
+            frames = np.flatnonzero(path)
+            yield Call(read, path[frames], qualities(posteriors, path), frames * self.model.stride)

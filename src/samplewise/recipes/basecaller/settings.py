@@ -1,0 +1,162 @@
+"""The basecaller's flags."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import samplewise as sw
+from samplewise.formats.nanopore.model_json import read_model_json
+
+_PRESETS: dict[str | None, dict[str, Any]] = {
+    "fast": {
+        "cell": "lstm",
+        "layers": 4,
+        "width": 128,
+        "channels": 16,
+        "stride": 4,
+        "window": 512,
+        "batch": 32,
+        "optimizer": "muon",
+        "decay": "linear",
+        "schedule": "10000 steps",
+        "focal_gamma": 0.0,
+    },
+    "chiron": {
+        "cell": "lstm",
+        "layers": 3,
+        "width": 100,
+        "channels": 256,
+        "stride": 1,
+        "window": 400,
+        "batch": 64,
+        "optimizer": "adam",
+        "decay": "steps",
+        "schedule": "10000 steps",
+        "focal_gamma": 0.0,
+        "simulated": 0.0,
+    },
+}
+_RATES: dict[str | None, float] = {"muon": 4e-3, "adam": 4e-3, "rmsprop": 1e-3, "sgd": 1e-3, "momentum": 1e-4}
+_FROM_JSON = ("cell", "layers", "width", "optimizer", "focal_gamma")
+SIMULATED = 0.75
+_BEAM = 5
+_WIDEST_BEAM = 128
+
+
+@dataclass(frozen=True)
+class Settings(sw.Settings):
+    """Train a nanopore basecaller. --data holds Bonito's or Chiron's files. What is None follows from --preset."""
+
+    may_change = ("beam", "split")
+
+    validation: Path | None = None
+    """Labelled signal of other reads, in either format. By default the data's own part, or one read in 20."""
+    rna: bool = False
+    """The reads are RNA. Labels follow the signal, from 3' to 5', and calls are reversed and have U for T."""
+    preset: Literal["fast", "chiron"] | None = None
+    """By default the fast network, or with --model-json, Chiron's."""
+    model_json: Path | None = None
+    """A Chiron model.json, for the cell, layers, width, optimizer and focal gamma. Flags override it."""
+    cell: Literal["lstm", "gru", "none"] | None = None
+    """The recurrent cell. With none, the network is convolutions alone."""
+    layers: int | None = None
+    """Recurrent layers."""
+    width: int | None = None
+    """Units per recurrent layer and direction."""
+    channels: int | None = None
+    """Channels of the convolutions."""
+    stride: int | None = None
+    """Samples per frame. There should be about two frames to a base."""
+    window: int | None = None
+    """Samples per training window. Bonito's chunks keep their own length."""
+    batch: int | None = None  # type: ignore[assignment]
+    """Windows per update, over all workers."""
+    focal_gamma: float | None = None
+    """Weigh each window's CTC loss L by (1 - exp(-L))^gamma. 0 is plain CTC."""
+    optimizer: Literal["muon", "adam", "sgd", "momentum", "rmsprop"] | None = None
+    """Muon leaves the biases and the outer layers to AdamW. Momentum is Nesterov's, at 0.9."""
+    lr: float | None = None
+    """The peak rate. By default, one that suits the optimizer."""
+    clip: float | None = None
+    """The most that the gradient's norm may be. By default it is not clipped."""
+    clip_by: Literal["global", "tensor"] = "global"
+    """Whether that is the norm of the whole gradient, or of each tensor, as in Chiron."""
+    schedule: str | None = None
+    """The length of the run, and of the rate's decay."""
+    decay: Literal["linear", "steps"] | None = None
+    """A warm-up and a straight line to zero, or a tenfold drop at each of --drops."""
+    drops: tuple[float, ...] = (0.66, 0.83)
+    """The shares of the schedule at which --decay steps lowers the rate."""
+    simulated: float | None = None
+    """The share of windows that are simulated; 1 pre-trains. By default 0.75, given a genome and a pore model."""
+    genome: Path | None = None
+    """The FASTA file that the simulator draws from. By default, the one in the data's reference folder."""
+    pore_model: Path | None = None
+    """The simulator's table of k-mer levels. By default, the one in the data's pore_model folder."""
+    validate_every: str = "1000 steps"
+    """How often to validate."""
+    beam: int = _BEAM
+    """The beam width of eval. 1 is greedy."""
+    split: Literal["test", "valid"] = "test"
+    """The reads that eval scores."""
+
+    def __post_init__(self) -> None:
+        self._fill({"preset": "fast" if self.model_json is None else "chiron"})
+        # A run's saved settings are complete, so it does not need the file again.
+        if self.model_json is not None and any(getattr(self, name) is None for name in _FROM_JSON):
+            self._fill(read_model_json(self.model_json))
+        self._fill(_PRESETS[self.preset])
+        self._fill({"lr": _RATES[self.optimizer]})
+
+        super().__post_init__()
+        self.check_sizes("width", "channels", "stride", "window", *(() if self.cell == "none" else ("layers",)))
+        for name in ("layers", "lr", "focal_gamma"):
+            self.check_range(name, 0)
+        self.check_range("clip", 1e-12)
+        _check_beam(self.beam)
+        sw.Span.parse(str(self.schedule), "--schedule", wall_time=False, zero=False)
+        if not all(0 < share < 1 for share in self.drops):
+            raise sw.UserError(f"--drops={self.drops} is out of range; give shares between 0 and 1, as in 0.66 0.83")
+        if self.simulated is not None and not 0 <= self.simulated <= 1:
+            raise sw.UserError(f"--simulated={self.simulated} is out of range; give a share from 0 to 1")
+        if self.rna and (self.simulated or self.genome or self.pore_model):
+            raise sw.UserError("the simulator makes DNA alone; with --rna, leave out its settings")
+
+    def _fill(self, defaults: dict[str, Any]) -> None:
+        for name, value in defaults.items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, value)
+
+
+@dataclass(frozen=True)
+class PredictOptions(sw.PredictOptions):
+    """Call reads. Without --out, print them."""
+
+    inputs_are = "POD5, FAST5 or .signal files, or folders of them."
+
+    format: Literal["fastq", "fasta"] | None = None
+    """By default FASTA if --out is named so, and otherwise FASTQ."""
+    beam: int = _BEAM
+    """The beam width. 1 is greedy."""
+    rna: bool = False
+    """Reverse the calls and write U for T, which a model trained with --rna always does."""
+    window: int = 2000
+    """Samples per window."""
+    overlap: int = 120
+    """Samples that a window shares with the next."""
+    batch: int = 32
+    """Windows per forward pass."""
+
+    def __post_init__(self) -> None:
+        _check_beam(self.beam)
+        if self.batch < 1:
+            raise sw.UserError(f"--batch={self.batch} is out of range; give a number from 1 up")
+        if not 0 <= self.overlap < self.window:
+            raise sw.UserError(
+                f"--overlap={self.overlap} does not fit --window={self.window}; give one from 0 up, below the window"
+            )
+
+
+def _check_beam(beam: int) -> None:
+    if not 1 <= beam <= _WIDEST_BEAM:
+        raise sw.UserError(f"--beam={beam} is out of range; give a width from 1 to {_WIDEST_BEAM}")
