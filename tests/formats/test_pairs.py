@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from samplewise import UserError
 from samplewise.formats.pairs import find_pairs
+from tests.support import shared
 
 PAIRS = [("a café", "ein Café"), ('say "hi"', '"hallo"'), ("two\u2028dogs", "zwei Hunde")]
 TABLE = "".join(f"{source}\t{target}\n" for source, target in PAIRS)
@@ -72,8 +73,18 @@ def test_columns_are_chosen_by_header_or_number(tmp_path, text, sides):
     assert read(tmp_path, {"pairs.tsv": text}, sides) == {"all": [("a", "b")]}
 
 
-def test_a_spreadsheets_escaped_quotation_marks_are_undone(tmp_path):
-    assert read(tmp_path, {"pairs.tsv": '"say ""hi"""\t"""hallo"""\n'}) == {"all": [PAIRS[1]]}
+def test_a_spreadsheets_quoting_is_undone(tmp_path):
+    files = {"train.tsv": 'a café\tein Café\n"say ""hi"""\t"""hallo"""\n', "test.tsv": '"a café"\t"ein Café"\n'}
+    assert read(tmp_path, files) == {"train": PAIRS[:2], "test": PAIRS[:1]}
+
+
+@pytest.mark.parametrize(
+    ("name", "sides", "counts"),
+    [("cmudict", None, [116_253, 4020, 13_379]), ("multi30k", ("en", "de"), [29_000, 1014, 1000])],
+)
+def test_the_public_sets_are_read_as_they_lie(name, sides, counts):
+    parts = read(shared("data", name), {}, sides)
+    assert [len(parts[part]) for part in ("train", "validation", "test")] == counts
 
 
 @pytest.mark.parametrize(

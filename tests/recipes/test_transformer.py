@@ -3,16 +3,19 @@ import itertools
 import json
 import math
 import sys
+import tracemalloc
 import unicodedata
 
 import pytest
 import torch
 
+import samplewise as sw
 from samplewise.recipes.sentences.rows import END, PAD, START, previous_tokens
-from samplewise.recipes.transformer import objective
+from samplewise.recipes.transformer import Settings, objective
 from samplewise.recipes.transformer.model import Transformer
 from samplewise.recipes.transformer.scores import error_rates, translation_scores
 from samplewise.recipes.transformer.search import beam_search
+from samplewise.recipes.transformer.text import Tokenizer, learn_vocabulary, parts_of
 from tests.recipes.tiny.transformer import SMALL, pairs, write_pairs
 from tests.support import assert_same, assert_same_bits, cli, weights_of
 
@@ -161,6 +164,22 @@ def test_a_fixed_vocabulary_is_kept_with_the_run(table, tmp_path):
     (tmp_path / "tokens.txt").unlink()
     assert len(weights_of(tmp_path / "run")["embedding.weight"]) == 7
     assert set(cli("predict", tmp_path / "run", "b a").out.split()) <= {"b", "B", "unused", "<unk>"}
+
+
+def test_a_longer_corpus_costs_its_arrays_and_no_more(tmp_path):
+    def peak_and_arrays(copies):
+        settings = Settings(data=write_pairs(tmp_path / "pairs.tsv", pairs(500) * copies))
+        parts = parts_of(sw.Run(settings, tmp_path, resumes=False))
+        tracemalloc.start()
+        examples = Tokenizer(learn_vocabulary(parts["train"], settings), settings).examples(parts["train"])
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak, sum(side.tokens.nbytes + side.offsets.nbytes for side in (examples.sources, examples.targets))
+
+    peak_and_arrays(1)  # imports and caches
+    (small_peak, small), (large_peak, large) = peak_and_arrays(1), peak_and_arrays(10)
+    assert large == pytest.approx(10 * small, rel=0.01)
+    assert large_peak - small_peak < 1.2 * (large - small)
 
 
 def test_a_run_is_not_resumed_on_other_pairs(brief, tmp_path):

@@ -16,8 +16,7 @@ _SOURCE_NAMES = ("source", "src", "input")
 _TARGET_NAMES = ("target", "tgt", "trg", "output")
 _TABLE_SUFFIXES = ("", ".tsv", ".tab", ".txt", ".csv")
 _SIDE_IN_NAME = re.compile(r"(.*?)([^._]*)(\.txt)?", re.IGNORECASE | re.DOTALL)
-# How a spreadsheet saves a cell that holds a quotation mark. Other quotation marks are part of the text.
-_ESCAPED_CELL = re.compile(r'"[^"]*(""[^"]*)+"')
+_QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)*"')
 
 
 class Line(NamedTuple):
@@ -55,13 +54,15 @@ class Table:
             yield Line(self.file, number, cells[places[0]]), Line(self.file, number, cells[places[1]])
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        cells = (cell.strip() for _, _, line in numbered_lines([self.file]) for cell in line.split("\t"))
+        all_quoted = all(_QUOTED_CELL.fullmatch(cell) for cell in cells if cell)
         for _, number, line in numbered_lines([self.file]):
             if "\t" not in line:
                 raise UserError(
                     f"{self.file}, line {number}: {line!r:.60} has no tab; write the source, a tab and the target, "
                     "or name two line-aligned files by their endings, as in --source en --target de"
                 )
-            yield number, [_unescaped(cell.strip()) for cell in line.split("\t")]
+            yield number, [_unquoted(cell.strip(), all_quoted) for cell in line.split("\t")]
 
     def _places(self, number: int, first: list[str]) -> tuple[list[int], bool]:
         """Return the two columns' indices, and whether the `first` row is a header."""
@@ -183,5 +184,8 @@ def _with_partner(file: Path, side: int, sides: tuple[str, str] | None) -> Align
     )
 
 
-def _unescaped(cell: str) -> str:
-    return cell[1:-1].replace('""', '"').strip() if _ESCAPED_CELL.fullmatch(cell) else cell
+def _unquoted(cell: str, all_quoted: bool) -> str:
+    """Undo a spreadsheet's quoting, which shows in doubled marks or on every cell. Other marks are part of the text."""
+    if (all_quoted or '""' in cell) and _QUOTED_CELL.fullmatch(cell):
+        return cell[1:-1].replace('""', '"').strip()
+    return cell
