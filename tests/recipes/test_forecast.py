@@ -3,6 +3,7 @@ import json
 import tracemalloc
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -13,25 +14,11 @@ from samplewise.recipes.forecast import Settings, outputs
 from samplewise.recipes.forecast.timeline import split_of
 from samplewise.recipes.forecast.windows import Windows, firsts_within
 from tests.formats.test_geotiff import geo_tags, save
-from tests.formats.test_rasters import composites, save_folder
+from tests.formats.test_rasters import save_folder
+from tests.recipes.tiny.forecast import DATES, SMALL, scene
 from tests.support import assert_same_bits, cli, logged, shared, weights_of
 
-SMALL = ("--channels", 4, 3, "--steps-in", 3, "--crop", 5, "--schedule", "20 steps")
-DATES = composites(2010, 2021, step=92)
 WEIGHTS = np.array([1, 0.5, 0, 0])
-
-
-def scene():
-    """Four seasons a year, with cloud, a missing pixel in the last year, and a corner that is never seen."""
-    random = np.random.default_rng(0)
-    shape = (len(DATES), 6, 7)
-    seasons = 1500 * np.sin(np.arange(len(DATES)) * np.pi / 2)[:, None, None]
-    values = (5000 + seasons + random.normal(0, 300, shape)).astype(np.int16)
-    codes = random.choice(4, shape, p=[0.8, 0.1, 0.02, 0.08]).astype(np.int8)
-    values[codes == 3] = 100
-    codes[:, 0, 0] = 3
-    values[-1, 2, 2], codes[-1, 2, 2] = -3000, -1
-    return values, codes
 
 
 def save_stack(path, values, codes, dates=DATES):
@@ -67,9 +54,9 @@ def trained(folder):
     return folder.with_name("run")
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def no_picture(monkeypatch):
-    """Drawing takes longer than all the rest of `predict`."""
+    """Drawing takes longer than all the rest of a command."""
     monkeypatch.setattr(outputs, "draw", lambda path, rows: None)
 
 
@@ -131,7 +118,8 @@ def test_eval_uses_the_best_checkpoint(stack, tmp_path):
     assert scores(tmp_path / "run", "--data", moved)["loss"] == pytest.approx(min(validations))
 
 
-def test_predict_writes_geotiffs_losses_and_a_picture(folder, trained, tmp_path):
+def test_predict_writes_geotiffs_losses_and_a_picture(folder, trained, tmp_path, monkeypatch):
+    monkeypatch.undo()
     cli("predict", trained, "--out", tmp_path)
     files, rows = sorted(tmp_path.glob("step_1/*.tif")), losses(tmp_path)
     assert [file.stem for file in files] == [row["first"] for row in rows] == [*map(str, DATES[32:]), "2022-01-01"]
@@ -147,11 +135,12 @@ def test_predict_writes_geotiffs_losses_and_a_picture(folder, trained, tmp_path)
     result, table = scores(trained), np.array([[row["loss"], row["weight"]] for row in rows[:-1]], float)
     assert np.average(squares, weights=weights) ** 0.5 == pytest.approx(result["rmse"], rel=1e-5)
     assert np.average(table[:, 0], weights=table[:, 1]) == pytest.approx(result["loss"], rel=1e-5)
-    with Image.open(tmp_path / "forecast.png") as picture:
-        assert len(picture.getcolors(1 << 24)) > 100
+    for path in (tmp_path / "forecast.png", trained / "pictures" / "forecast.png"):
+        with Image.open(path) as picture:
+            assert len(picture.getcolors(1 << 24)) > 100
 
 
-def test_a_forecast_sees_only_the_past(stack, tmp_path, no_picture):
+def test_a_forecast_sees_only_the_past(stack, tmp_path):
     values, codes = scene()
     train(stack, tmp_path / "run", "5 steps", "--steps-out", 3)
     cli("predict", tmp_path / "run", "--start", 2019, "--out", tmp_path / "all")
@@ -161,6 +150,18 @@ def test_a_forecast_sees_only_the_past(stack, tmp_path, no_picture):
     assert (whole.shape, alone.shape) == ((13, 3, 6, 7), (1, 3, 6, 7))
     np.testing.assert_array_equal(alone[0], whole[0])
     assert [(row["first"], row["last"]) for row in losses(tmp_path / "next")] == [("2019-01-01", "2019-07-04")]
+
+
+def test_the_exported_model_forecasts_as_predict_does(stack, trained, tmp_path):
+    cli("export", trained, "--out", tmp_path)
+    cli("predict", trained, stack, "--start", "next", "--out", tmp_path)
+    season_of = dict(np.loadtxt(tmp_path / "seasons.csv", int, delimiter=",", skiprows=1))
+    values, weights = read_series(stack).frames[None, -3:].transpose(2, 0, 1, 3, 4)
+    seasons = [[season_of[day.timetuple().tm_yday] for day in DATES[-3:]]]
+    feed = {"values": values, "weights": weights, "seasons": seasons, "seasons_ahead": [[season_of[1]]]}
+    (forecast,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, feed)
+    expected = np.load(tmp_path / "forecasts.npy")
+    np.testing.assert_allclose(forecast[..., 1:, :], expected[..., 1:, :], atol=1e-6)  # without the corner never seen
 
 
 def test_a_period_gives_an_undated_series_its_seasons(tmp_path):
@@ -190,7 +191,7 @@ def test_windows_are_views(stack):
     assert np.shares_memory(window.future.numpy(), frames[11])
 
 
-def test_the_heap_stays_flat_at_ten_times_the_data(trained, tmp_path, no_picture):
+def test_the_heap_stays_flat_at_ten_times_the_data(trained, tmp_path):
     def peak(frames):
         data, run = tmp_path / f"{frames}.npz", tmp_path / str(frames)
         np.savez_compressed(data, ndvi=np.resize(scene()[0], (frames, 80, 80)))

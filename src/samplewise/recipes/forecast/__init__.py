@@ -12,14 +12,15 @@ from samplewise.errors import warn
 from samplewise.formats import geotiff
 from samplewise.formats.rasters import Series, read_series
 from samplewise.recipes.forecast.climate import Climate
+from samplewise.recipes.forecast.deployed import export_of
 from samplewise.recipes.forecast.model import Forecaster
-from samplewise.recipes.forecast.outputs import write_forecasts
+from samplewise.recipes.forecast.outputs import PictureAtEnd, write_forecasts
 from samplewise.recipes.forecast.scores import comparison, objective
 from samplewise.recipes.forecast.settings import Settings
 from samplewise.recipes.forecast.timeline import Calendar, calendar_of, frame_at, split_of
 from samplewise.recipes.forecast.windows import Windows, firsts_within
 
-__all__ = ["PredictOptions", "Settings", "build_model", "evaluate", "predict", "train"]
+__all__ = ["PredictOptions", "Settings", "build_model", "evaluate", "export", "predict", "train"]
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ def train(run: sw.Run[Settings]) -> None:
         series.frames, seasons, firsts_within(0, validation_start, settings), settings, crop=settings.crop
     )
     validation = Windows(series.frames, seasons, firsts_within(validation_start, test_start, settings), settings)
-    run.fit(trainer, run.batches(training), until=schedule, validation=sw.Batches(validation, 1))
+    picture = PictureAtEnd(run.folder / "pictures" / "forecast.png", validation, labels)
+    run.fit(trainer, run.batches(training), until=schedule, validation=sw.Batches(validation, 1), callbacks=[picture])
 
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
@@ -107,6 +109,10 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     print(f"{out}: forecasts from {labels[firsts.start]} to {labels[-1]}")
 
 
+def export(run: sw.Run[Settings]) -> sw.Export:
+    return export_of(run.load(build_model(run)), _calendar(run), run.settings)
+
+
 def build_model(run: sw.Run[Settings]) -> Forecaster:
     return Forecaster(run.settings, Climate(run.facts["seasons"], *run.facts["shape"]))
 
@@ -117,6 +123,10 @@ def _given(data: Path | None) -> Path:
     return data
 
 
+def _calendar(run: sw.Run[Settings]) -> Calendar:
+    return Calendar(*(run.facts[name] for name in Calendar._fields))
+
+
 def _read_same_scene(run: sw.Run[Settings], source: Path) -> tuple[Series, Calendar]:
     """The model holds each pixel's climatology, so it fits one scene only."""
     series, facts = read_series(source, run.settings.reading()), run.facts
@@ -125,7 +135,7 @@ def _read_same_scene(run: sw.Run[Settings], source: Path) -> tuple[Series, Calen
         raise sw.UserError(f"{source} has frames of {size} pixels, and the run {trained}; give it the training scene")
     if not geotiff.same_grid(geotiff.grid_of(series.georeferencing or ()), facts["grid"]):
         raise sw.UserError(f"{source} lies elsewhere on the map than the training scene; train on it in a new run")
-    calendar = Calendar(*(facts[name] for name in Calendar._fields))
+    calendar = _calendar(run)
     calendar.check_fits(series)
     if facts["has_quality"] and not series.has_quality:
         warn(f"{source} has no quality layer, unlike the training series, so cloud will be taken for ground")

@@ -51,13 +51,12 @@ class Climate(nn.Module):
         self.anomaly_deviation.fill_(deviations[1] or 1.0)
         self.damping.copy_((sums[2] / sums[3]).nan_to_num().clamp(-1, 1))
 
-    def normal_in(self, window: Window, shift: int = 0) -> Tensor:
-        """Return [batch, steps in + steps out, height, width], for the seasons `shift` after the window's own."""
+    def normal_in(self, window: Window) -> Tensor:
+        """Return [batch, steps in + steps out, height, width]."""
         height, width = window.past.shape[-2:]
         rows = window.corner[:, 0, None] + torch.arange(height, device=self.normal.device)
         columns = window.corner[:, 1, None] + torch.arange(width, device=self.normal.device)
-        seasons = (window.seasons + shift) % len(self.normal)
-        return self.normal[seasons[:, :, None, None], rows[:, None, :, None], columns[:, None, None, :]]
+        return self.normal[window.seasons[:, :, None, None], rows[:, None, :, None], columns[:, None, None, :]]
 
     def baselines(self, window: Window) -> dict[str, Tensor]:
         """Return three forecasts of shape [batch, steps out, height, width]."""

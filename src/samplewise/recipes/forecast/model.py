@@ -14,25 +14,29 @@ _FEATURES = 4
 
 
 class ConvLSTM(nn.Module):
-    """An LSTM whose gates are convolutions, without peepholes. It maps a list of frames to one of hidden states."""
+    """An LSTM whose gates are convolutions, without peepholes. It takes and gives [steps, batch, channels, ...]."""
 
     def __init__(self, inputs: int, channels: int, kernel: int) -> None:
         super().__init__()
-        self.channels = channels
         self.gates = nn.Conv2d(inputs + channels, 4 * channels, kernel, padding=kernel // 2)
 
-    def forward(self, frames: list[Tensor]) -> list[Tensor]:
-        batch, _, height, width = frames[0].shape
-        hidden = cell = frames[0].new_zeros(batch, self.channels, height, width)
-        states = []
-        for frame in frames:
-            gates = self.gates(torch.cat([frame, hidden], dim=1))
-            admit, keep, emit, candidate = gates.chunk(4, dim=1)
-            # The 1 makes an untrained cell remember.
-            cell = (keep + 1).sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-            hidden = emit.sigmoid() * cell.tanh()
-            states.append(hidden)
+    def forward(self, frames: Tensor) -> Tensor:
+        states: Tensor = _recur(frames, self.gates.weight, self.gates.bias, self.gates.padding[0])
         return states
+
+
+@torch.jit.script_if_tracing  # a trace would unroll the loop, and fix the exported model's number of steps
+def _recur(frames: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
+    hidden = frames.new_zeros([frames.shape[1], weight.shape[0] // 4, frames.shape[3], frames.shape[4]])
+    cell, states = hidden, []
+    for frame in frames:
+        gates = F.conv2d(torch.cat([frame, hidden], dim=1), weight, bias, padding=padding)
+        admit, keep, emit, candidate = gates.chunk(4, dim=1)
+        # The 1 makes an untrained cell remember.
+        cell = (keep + 1).sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+        hidden = emit.sigmoid() * cell.tanh()
+        states.append(hidden)
+    return torch.stack(states)
 
 
 class Forecaster(nn.Module):
@@ -59,12 +63,18 @@ class Forecaster(nn.Module):
             departure(values, weights, normal[:, :-1]) / climate.anomaly_deviation,
             weights,
             (normal[:, 1:] - climate.mean) / climate.deviation,
-            normal.diff(dim=1) / climate.anomaly_deviation,
+            (normal[:, 1:] - normal[:, :-1]) / climate.anomaly_deviation,
         ]
-        frames = list(torch.stack(features, dim=2).unbind(1))  # each [batch, features, height, width]
+        frames = torch.stack(features, dim=2).transpose(0, 1)  # [steps, batch, features, height, width]
         outputs = [frames[steps_in - 1 :]]
         for layer in self.layers:
-            frames = [self.dropout(state) for state in layer(frames)]
+            frames = _each_step(self.dropout, layer(frames))
             outputs.append(frames[steps_in - 1 :])
-        anomalies = torch.cat([self.head(torch.cat(step, dim=1)) for step in zip(*outputs, strict=True)], dim=1)
+        anomalies = _each_step(self.head, torch.cat(outputs, dim=2))[:, :, 0].transpose(0, 1)
         return normal[:, steps_in:] + climate.anomaly_deviation * anomalies.to(normal.dtype)
+
+
+def _each_step(layer: nn.Module, frames: Tensor) -> Tensor:
+    steps, batch, _, height, width = frames.shape
+    result: Tensor = layer(frames.flatten(0, 1))
+    return result.reshape(steps, batch, -1, height, width)

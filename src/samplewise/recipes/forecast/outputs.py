@@ -2,11 +2,13 @@
 
 import csv
 import math
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import torch
 
+import samplewise as sw
 from samplewise.errors import require
 from samplewise.formats.geotiff import Raster, Tag, write_geotiff
 from samplewise.recipes.forecast.model import Forecaster
@@ -17,7 +19,26 @@ from samplewise.recipes.forecast.windows import Window, Windows
 PICTURE_ROWS = 4
 
 
-@torch.no_grad()
+class PictureAtEnd(sw.Callback):
+    """Draw some of `windows` with the last weights when training ends, if matplotlib is installed."""
+
+    def __init__(self, path: Path, windows: Windows, labels: list[str]) -> None:
+        self.path, self.windows, self.labels = path, windows, labels
+
+    def on_end(self, trainer: sw.Trainer) -> None:
+        model = trainer.model
+        assert isinstance(model, Forecaster)
+        with trainer.evaluating():
+            if trainer.workers.is_leader and find_spec("matplotlib"):
+                rows = []
+                for index, step in sorted(_to_show(self.windows)):
+                    window, label = self.windows[index], self.labels[self.windows.firsts[index] + step]
+                    frame = _forecast(model, window)[step].numpy()
+                    rows.append(Row(label, step + 1, frame, window.future[step].numpy()))
+                self.path.parent.mkdir(exist_ok=True)
+                draw(self.path, rows)
+
+
 def write_forecasts(
     out: Path, model: Forecaster, windows: Windows, labels: list[str], georeferencing: tuple[Tag, ...] | None
 ) -> None:
@@ -34,7 +55,7 @@ def write_forecasts(
         table.writerow(["first", "last", "loss", "rmse", "weight"])
         for index, first in enumerate(windows.firsts):
             window, names = windows[index], labels[first : first + windows.steps_out]
-            forecast = model(Window(*(part[None].to(model.climate.normal.device) for part in window)))[0].cpu()
+            forecast = _forecast(model, window)
             table.writerow([names[0], names[-1], *_losses(model, forecast, window)])
             is_known = model.climate.observed.cpu() | (window.past[:, 1] > 0).any(0)
             frames = forecast.where(is_known, math.nan).numpy()
@@ -50,6 +71,12 @@ def write_forecasts(
     if stack is not None:
         stack.flush()
     draw(out / "forecast.png", rows)
+
+
+@torch.no_grad()
+def _forecast(model: Forecaster, window: Window) -> torch.Tensor:
+    forecasts: torch.Tensor = model(Window(*(part[None].to(model.climate.normal.device) for part in window)))
+    return forecasts[0].cpu()
 
 
 def _losses(model: Forecaster, forecast: torch.Tensor, window: Window) -> list[str]:

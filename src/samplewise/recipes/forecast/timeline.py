@@ -37,13 +37,14 @@ class Calendar(NamedTuple):
 
     def seasons_of(self, series: Series, ahead: int = 0) -> np.ndarray:
         """Return the season of each frame, and of `ahead` more."""
+        place_of = int if self.dates is None else _day_of_year
+        return np.array([self.season_at(place_of(label)) for label in self.labels_of(series, ahead)])
+
+    def season_at(self, place: int) -> int:
+        """Return the season of a day of the year, or of a frame number if there are no dates."""
         if self.dates is None:
-            passed = [number * self.seasons // (self.period or 1) for number in range(len(series) + ahead)]
-        else:
-            labels = [self.dates[0], *self.labels_of(series, ahead)]
-            first, *days = (date.fromisoformat(label).timetuple().tm_yday for label in labels)
-            passed = [round((day - first) / _YEAR * self.seasons) for day in days]
-        return np.array([count % self.seasons for count in passed])
+            return place * self.seasons // (self.period or 1) % self.seasons
+        return round((place - _day_of_year(self.dates[0])) / _YEAR * self.seasons) % self.seasons
 
     def check_fits(self, series: Series) -> None:
         if (self.dates is None) != (series.dates is None):
@@ -56,6 +57,10 @@ class Calendar(NamedTuple):
                     f"{series.source} has a frame every {step} days, and the training series every {trained}; "
                     "give a series with the same spacing"
                 )
+
+
+def _day_of_year(label: str) -> int:
+    return date.fromisoformat(label).timetuple().tm_yday
 
 
 def calendar_of(series: Series, validation_start: int, test_start: int, period: int | None) -> Calendar:
