@@ -20,7 +20,7 @@ def pixels(clips: Tensor) -> Tensor:
 
 def differences(clips: Tensor) -> Tensor:
     """The change in brightness from each frame to the next."""
-    return torch.asinh(4 * _brightness(clips).diff(dim=1))[:, None]
+    return torch.asinh(4 * _change(_brightness(clips), 1))[:, None]
 
 
 def motion(clips: Tensor) -> Tensor:
@@ -37,9 +37,9 @@ def optical_flow(clips: Tensor) -> Tensor:
     """
     smooth = _mean_of_neighbours(_mean_of_neighbours(_brightness(clips), 2), 3)
     between = _mean_of_neighbours(smooth, 1)
-    dx = _mean_of_neighbours(between.diff(dim=3), 2)
-    dy = _mean_of_neighbours(between.diff(dim=2), 3)
-    dt = _mean_of_neighbours(_mean_of_neighbours(smooth.diff(dim=1), 2), 3)
+    dx = _mean_of_neighbours(_change(between, 3), 2)
+    dy = _mean_of_neighbours(_change(between, 2), 3)
+    dt = _mean_of_neighbours(_mean_of_neighbours(_change(smooth, 1), 2), 3)
     xx, xy, yy, xt, yt = (
         F.avg_pool2d(first * second, _CELL, ceil_mode=True)
         for first, second in ((dx, dx), (dx, dy), (dy, dy), (dx, dt), (dy, dt))
@@ -53,6 +53,12 @@ def _brightness(clips: Tensor) -> Tensor:
     level = torch.log(clips[:, 0] + _BLACK_LEVEL)
     level = level - level.mean(dim=(2, 3), keepdim=True)
     return level / (level.square().mean(dim=(1, 2, 3), keepdim=True).sqrt() + 0.01)
+
+
+def _change(values: Tensor, dim: int) -> Tensor:
+    """`torch.diff`, which the quicker of PyTorch's ONNX exporters lacks."""
+    length = values.shape[dim] - 1
+    return values.narrow(dim, 1, length) - values.narrow(dim, 0, length)
 
 
 def _mean_of_neighbours(values: Tensor, dim: int) -> Tensor:
