@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from samplewise.errors import SamplewiseWarning, UserError
 from samplewise.formats.collective import ACTIVITIES, find_videos
-from samplewise.formats.scenes import UNKNOWN, Scenes
+from samplewise.formats.scenes import UNKNOWN, Scenes, Window
 from tests.formats.test_scenes import boxes, check_damage_is_refused_or_harmless, damages, seeded, spellings, write_rows
 from tests.support import shared
 
@@ -25,7 +25,7 @@ def write(folder, rows=ROWS, name=1, **spelling):
 
 
 def read(path, steps=3):
-    return [clip for video in find_videos(path) for clip in video.clips(steps)]
+    return [clip for video in find_videos(path) for clip in video.clips(Window(steps, 10))]
 
 
 @seeded
@@ -76,7 +76,7 @@ def test_the_list_decides_labels_and_split(tmp_path):
     with pytest.warns(SamplewiseWarning, match="left out: 2"):
         (video,) = find_videos(tmp_path / "annotations")
     assert video.part == "test"
-    assert [clip.activity for clip in video.clips(1)] == [UNKNOWN, ACTIVITIES.index("talking"), UNKNOWN]
+    assert [clip.activity for clip in video.clips(Window(1, 10))] == [UNKNOWN, ACTIVITIES.index("talking"), UNKNOWN]
 
 
 def test_two_people_with_one_track_id_both_count(tmp_path):
@@ -88,13 +88,13 @@ def test_two_people_with_one_track_id_both_count(tmp_path):
 
 def test_frames_at_another_rate_are_named(tmp_path):
     with pytest.warns(SamplewiseWarning, match="no two frames are 10 apart"):
-        read(write(tmp_path, [ROWS[0], [4, *ROWS[0][1:]]]))
+        read(write(tmp_path, [ROWS[0], [14, *ROWS[0][1:]]]))
 
 
 def test_pictures_are_found(tmp_path):
     write(tmp_path)
     picture = write_rows(tmp_path / "seq01/frame0011.jpg", [])
-    assert find_videos(tmp_path)[0].pictures(1, 3) == [None, None, picture]
+    assert find_videos(tmp_path)[0].pictures(1, Window(3, 10)) == [None, None, picture]
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_the_public_data_and_their_list_agree_with_the_customary_rules():
     assert [video.part for video in listed] == [video.part for video in derived]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        first, second = Scenes(listed, 1), Scenes(derived, 1)
+        first, second = Scenes(listed, Window(1, 10)), Scenes(derived, Window(1, 10))
     assert all("27_annotations.txt, line 551" in str(each.message) for each in caught)
     assert (len(first), first.index["stop"][-1]) == (2547, 13_044)
     assert first.checksum() == second.checksum()

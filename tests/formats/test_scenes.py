@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from samplewise.errors import UserError
-from samplewise.formats.scenes import UNKNOWN, Clip, Line, Scenes, Video, lines_of
+from samplewise.formats.scenes import UNKNOWN, Clip, Line, Scenes, Video, Window, lines_of
 
 seeded = settings(
     deadline=None,
@@ -55,7 +55,7 @@ def check_damage_is_refused_or_harmless(file, damage, read):
 
 
 def video_of(clips, tmp_path):
-    return Video("1", tmp_path, "train", lambda steps: iter(clips), lambda key, steps: [None] * steps)
+    return Video("1", tmp_path, "train", lambda window: iter(clips), lambda key, window: [None] * window.steps)
 
 
 def clip_of(frame, activity, people):
@@ -66,17 +66,17 @@ def clip_of(frame, activity, people):
 def test_scenes_give_back_their_clips(tmp_path):
     clips = [clip_of(1, 2, 3), clip_of(11, UNKNOWN, 1), clip_of(21, 0, 5)]
     videos = [video_of(clips[:2], tmp_path), video_of(clips[2:], tmp_path)]
-    every, labelled = Scenes(videos, 3, labelled=False), Scenes(videos, 3)
+    every, labelled = Scenes(videos, Window(3), labelled=False), Scenes(videos, Window(3))
     np.testing.assert_equal([every[number] for number in range(len(every))], clips)
     np.testing.assert_equal([labelled[number] for number in range(len(labelled))], clips[::2])
     assert labelled.video_of(1) is videos[1]
-    assert len(Scenes([], 3)) == 0
+    assert len(Scenes([], Window(3))) == 0
 
 
 def test_the_checksum_sees_a_box_and_a_label(tmp_path):
     clip = clip_of(1, 2, 3)
     versions = [clip, clip, clip._replace(activity=1), clip._replace(boxes=clip.boxes + 1)]
-    sums = [Scenes([video_of([each], tmp_path)], 3).checksum() for each in versions]
+    sums = [Scenes([video_of([each], tmp_path)], Window(3)).checksum() for each in versions]
     assert sums[0] == sums[1] and len(set(sums)) == 3
 
 

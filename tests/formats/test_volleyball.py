@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samplewise.errors import UserError
-from samplewise.formats.scenes import UNKNOWN, Scenes
+from samplewise.formats.scenes import UNKNOWN, Scenes, Window
 from samplewise.formats.volleyball import ACTIONS, ACTIVITIES, LAYOUT, find_videos
 from tests.formats.test_scenes import boxes, check_damage_is_refused_or_harmless, damages, seeded, spellings, write_rows
 from tests.support import shared
@@ -22,7 +22,7 @@ def write_tracks(folder, rows=TRACKS, **spelling):
 
 
 def read(path, steps=3):
-    return [clip for video in find_videos(path) for clip in video.clips(steps)]
+    return [clip for video in find_videos(path) for clip in video.clips(Window(steps))]
 
 
 @seeded
@@ -85,7 +85,7 @@ def test_any_level_of_the_layout_can_be_named(tmp_path, monkeypatch):
     picture = write_rows(file.parent / "100/101.jpg", [])
     whole = read(tmp_path)
     assert (whole[0].people.tolist(), whole[1].activity, whole[1].actions.tolist()) == ([3], UNKNOWN, [UNKNOWN])
-    assert find_videos(tmp_path)[0].pictures(100, 3) == [None, None, picture]
+    assert find_videos(tmp_path)[0].pictures(100, Window(3)) == [None, None, picture]
     monkeypatch.chdir(file.parent)
     for path in (tmp_path / "videos", file.parent, file, file.relative_to(file.parent)):
         np.testing.assert_equal(read(path), whole)
@@ -134,7 +134,7 @@ def test_bad_tracks(tmp_path, rows, message):
 
 
 def test_the_public_sample():
-    scenes = Scenes(find_videos(shared("data", "volleyball_sample")), 10)
+    scenes = Scenes(find_videos(shared("data", "volleyball_sample")), Window(10))
     assert np.bincount(scenes.index["video"]).tolist() == [106, 103]
     tracked = [number for number in range(len(scenes)) if np.isfinite(scenes[number].boxes[:, 0]).any()]
     assert [scenes[number].frame for number in tracked] == [38025, 51725, 18360, 20525]

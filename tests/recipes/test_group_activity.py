@@ -5,71 +5,27 @@ import shutil
 import tracemalloc
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 
 import samplewise as sw
-from samplewise.formats import volleyball
+from samplewise.formats import collective, volleyball
 from samplewise.formats.images import read_image
-from samplewise.formats.scenes import Scenes
+from samplewise.formats.scenes import Scenes, Window
 from samplewise.recipes.group_activity import objective_with
-from samplewise.recipes.group_activity.examples import Example, Examples, collate, varied
-from samplewise.recipes.group_activity.network import GroupNetwork, Guess
+from samplewise.recipes.group_activity.deployed import Deployed
+from samplewise.recipes.group_activity.examples import Example, Examples, Training, collate, varied
+from samplewise.recipes.group_activity.network import GroupNetwork, Guess, crop_network
 from tests.formats.test_scenes import write_rows
+from tests.recipes.tiny.group_activity import SMALL, write_matches, write_streets
 from tests.support import assert_same, assert_same_bits, cli, shared, weights_of
-
-SMALL = ["--hidden", 8, "--frames", 3, "--batch", 8, "--lr", 0.02, "--schedule", "40 steps"]
-SMALL += [
-    "--dropout",
-    0.2,
-    "--weight-decay",
-    0.05,
-    "--channels",
-    4,
-    "--crop-size",
-    8,
-    4,
-    "--validate-every",
-    "20 steps",
-]
-
-
-def write_streets(folder, sequences=(1, 2, 3, 4, 5, 6), frames=8):
-    """In odd sequences people walk, and in even ones they wait. Any one frame looks the same in both."""
-    for sequence in sequences:
-        random, rows = np.random.RandomState(sequence), []
-        speed, action = (40, 5) if sequence % 2 else (0, 3)
-        for track, start in enumerate(random.randint(0, 500, 4 if sequence > 4 else 3)):
-            for step in range(track % 2, frames):
-                left = start + speed * step * (-1) ** track + random.randint(2)
-                rows.append([1 + 10 * step, left, 100, left + 40, 200, action, action - 1, track, 1])
-        write_rows(folder / f"annotations/{sequence}_annotations.txt", rows, "\t")
-    return folder
-
-
-def write_matches(folder, clips=8):
-    """The boxes never differ: only the players' colour tells that they spike or stand."""
-    for match in (1, 2, 4):
-        rows = []
-        for key in range(10, 10 + 10 * clips, 10):
-            activity, action, colour = ("l-spike", "spiking", "red") if key % 20 else ("l_set", "standing", "blue")
-            rows.append([f"{key}.jpg", activity, 10, 40, 20, 40, action, 80, 45, 20, 40, action])
-            tracks = []
-            (folder / f"videos/{match}/{key}").mkdir(parents=True)
-            for frame in (key - 1, key, key + 1):
-                picture = Image.new("RGB", (128, 96), "grey")
-                for player, box in enumerate([(10, 40, 30, 80), (80, 45, 100, 85)]):
-                    ImageDraw.Draw(picture).rectangle(box, fill=colour)
-                    tracks.append([player, *box, frame, 0, 0, 0, action])
-                picture.save(folder / f"videos/{match}/{key}/{frame}.jpg")
-            write_rows(folder / f"tracks/{match}/{key}/{key}.txt", tracks)
-        write_rows(folder / f"videos/{match}/annotations.txt", rows)
-    return folder
 
 
 def train(run, data, *more, **options):
-    return cli("train", "group-activity", "--run", run, "--data", data, *SMALL, *more, **options)
+    flags = [*SMALL, "--validate-every", "20 steps", "--stride", 1 if (data / "videos").exists() else 10]
+    return cli("train", "group-activity", "--run", run, "--data", data, *flags, *more, **options)
 
 
 def scores(run, *more):
@@ -106,7 +62,7 @@ def example_of(people, seed=0):
 
 def network():
     sw.setup(0, device="cpu")
-    return GroupNetwork(3, 4, 6, 0.0, (4,)).double()
+    return GroupNetwork(3, 4, 6, 0.0, crop_network((8, 4), (4,), 6)).double()
 
 
 def probabilities(model, *examples):
@@ -156,6 +112,30 @@ def test_a_mirror_turns_boxes_crops_and_label_together():
         np.testing.assert_equal(other.crops, example.crops if before == after else example.crops[..., ::-1])
         outcomes.add((bool(before == after), volleyball.ACTIVITIES[other.activity]))
     assert outcomes == {(True, "l_pass"), (False, "r_pass")}
+
+
+def test_balance_draws_the_activities_equally_often(tmp_path):
+    scenes = Scenes(collective.find_videos(write_streets(tmp_path, (1, 2, 3, 7), 9)), Window(1, 10))
+    examples = Examples(scenes, np.arange(len(scenes)), None)
+    for balance, waiting in {False: 9, True: 18}.items():
+        drawn = Training(examples, collective.LAYOUT, balance=balance, augment=False)
+        assert [collective.ACTIVITIES[drawn[index].activity] for index in range(36)].count("waiting") == waiting
+
+
+def test_dense_crops_give_what_the_list_of_crops_does():
+    model, batch = network(), collate([example_of(2), example_of(4, seed=1)])
+    crops = torch.full((2, 4, 5, 3, 8, 4), 99, dtype=torch.uint8).index_put((batch.pictured,), batch.crops)
+    expected = [guess.probabilities() for guess in model(*batch[:3])]
+    assert_same(Deployed(model)(batch.boxes, crops, batch.pictured), expected)
+
+
+def test_the_exported_model_labels_as_predict_does(streets, tmp_path):
+    cli("export", streets / "run", "--out", tmp_path)
+    cli("predict", streets / "run", "--out", tmp_path)
+    clip = Scenes(collective.find_videos(streets / "data/annotations/5_annotations.txt"), Window(3, 10))[0]
+    activities, _ = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"boxes": clip.boxes[None]})
+    names, row = (tmp_path / "activities.txt").read_text().split(), table(tmp_path / "groups.csv")[0]
+    assert activities[0, names.index(row["activity"])] == pytest.approx(float(row["probability"]), abs=1e-4)
 
 
 def test_it_learns_from_motion(streets, tmp_path):
@@ -269,7 +249,7 @@ def test_the_heap_is_flat_at_ten_times_the_data(tmp_path):
 
 
 def test_crops_of_the_public_sample():
-    scenes = Scenes(volleyball.find_videos(shared("data", "volleyball_sample", "videos", "7", "38025")), 2)
+    scenes = Scenes(volleyball.find_videos(shared("data", "volleyball_sample", "videos", "7", "38025")), Window(2))
     example = Examples(scenes, np.arange(1), (149, 41))[0]
     assert example.pictured.shape == (12, 2) and example.pictured.all()
     np.testing.assert_equal(example.crops[1], read_image(scenes.pictures_of(0)[1])[:, 382:531, 1054:1095])

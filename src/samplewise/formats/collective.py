@@ -21,16 +21,17 @@ from samplewise.formats.scenes import (
     Part,
     Spool,
     Video,
+    Window,
     by_number,
     is_comment,
     lines_of,
-    window,
 )
 from samplewise.formats.text import read_lines
 
 ACTIONS = ("none", "crossing", "waiting", "queueing", "walking", "talking")
 ACTIVITIES = ACTIONS[1:]
-STRIDE = 10
+# Every tenth frame is annotated, but it takes many seconds to tell these activities apart.
+STRIDE = 50
 # The split of Wu et al. (CVPR 2019).
 TEST_SEQUENCES = frozenset(map(str, (5, 6, 7, 8, 9, 10, 11, 15, 16, 25, 28, 29)))
 
@@ -93,8 +94,10 @@ def find_videos(path: Path) -> list[Video]:
     ]
 
 
-def _clips(path: Path, name: str, clip_list: _ClipList | None, steps: int) -> Iterator[Clip]:
+def _clips(path: Path, name: str, clip_list: _ClipList | None, window: Window) -> Iterator[Clip]:
     frames = _read_frames(path)
+    if max(frames) - min(frames) > window.stride and not any(frame + window.stride in frames for frame in frames):
+        warn(f"{path}: no two frames are {window.stride} apart, so its clips show no motion; choose another stride")
     listed = None if clip_list is None else clip_list.of(name)
     if clip_list and listed and (absent := listed.keys() - frames.keys()):
         raise UserError(
@@ -106,11 +109,11 @@ def _clips(path: Path, name: str, clip_list: _ClipList | None, steps: int) -> It
         uses = Counter(person.track for person in people)
         tracks[frame] = {person.track: person.box for person in people if uses[person.track] == 1}
     for key, people in sorted(frames.items()):
-        boxes = np.full((len(people), steps, 4), np.nan, np.float32)
+        boxes = np.full((len(people), window.steps, 4), np.nan, np.float32)
         for row, person in zip(boxes, people, strict=True):
-            row[steps // 2] = person.box
+            row[window.key] = person.box
             if person.track in tracks[key]:
-                for step, frame in enumerate(window(key, steps, STRIDE)):
+                for step, frame in enumerate(window.around(key)):
                     row[step] = tracks.get(frame, {}).get(person.track, np.nan)
         actions = np.array([person.action for person in people])
         activity = commonest_activity(actions) if listed is None else listed.get(key, (0, UNKNOWN))[1]
@@ -141,8 +144,6 @@ def _read_frames(path: Path) -> dict[int, list[_Person]]:
         frames[frame].append(person)
     if not frames:
         raise UserError(f"{path} holds no boxes; fill or remove it")
-    if len(frames) > 1 and not any(frame + STRIDE in frames for frame in frames):
-        warn(f"{path}: no two frames are {STRIDE} apart, so its clips show no motion")
     return {frame: sorted(people) for frame, people in frames.items()}
 
 
@@ -207,11 +208,11 @@ def _picture_folder(root: Path, name: str) -> Path | None:
     return next((folder for folder in folders if folder.is_dir()), None)
 
 
-def _pictures(folder: Path | None, key: int, steps: int) -> list[Path | None]:
+def _pictures(folder: Path | None, key: int, window: Window) -> list[Path | None]:
     if folder is None:
-        return [None] * steps
-    files = (folder / f"frame{frame:04}.jpg" for frame in window(key, steps, STRIDE))
+        return [None] * window.steps
+    files = (folder / f"frame{frame:04}.jpg" for frame in window.around(key))
     return [file if file.is_file() else None for file in files]
 
 
-LAYOUT = Layout("Collective Activity", ACTIVITIES, ACTIONS, tuple(range(len(ACTIVITIES))), find_videos)
+LAYOUT = Layout("Collective Activity", ACTIVITIES, ACTIONS, tuple(range(len(ACTIVITIES))), STRIDE, find_videos)

@@ -20,8 +20,28 @@ UNKNOWN = -1
 Box = tuple[float, float, float, float]
 Part = Literal["train", "validation", "test"]
 
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _MOST_PIXELS = 1e6
+
+
+class Window(NamedTuple):
+    """The frames of a clip: `steps` of them, `stride` apart.
+
+    >>> list(Window(4, stride=10).around(31))
+    [11, 21, 31, 41]
+    """
+
+    steps: int
+    stride: int = 1
+
+    @property
+    def key(self) -> int:
+        """The key frame's step."""
+        return self.steps // 2
+
+    def around(self, frame: int) -> range:
+        first = frame - self.key * self.stride
+        return range(first, first + self.steps * self.stride, self.stride)
 
 
 class Clip(NamedTuple):
@@ -39,14 +59,14 @@ class Clip(NamedTuple):
 
 @dataclass(frozen=True)
 class Video:
-    """A video whose annotations are read only when `clips(steps)` is called."""
+    """A video whose annotations are read only when `clips(window)` is called."""
 
     name: str
     source: Path
     part: Part
-    clips: Callable[[int], Iterator[Clip]]
-    pictures: Callable[[int, int], list[Path | None]]
-    """Takes a key frame and a number of steps, and returns each step's picture if there is one."""
+    clips: Callable[[Window], Iterator[Clip]]
+    pictures: Callable[[int, Window], list[Path | None]]
+    """Takes a key frame, and returns each step's picture if there is one."""
 
 
 @dataclass(frozen=True)
@@ -56,18 +76,10 @@ class Layout:
     actions: tuple[str, ...]
     mirrored: tuple[int, ...]
     """The activity that each activity becomes in a mirror."""
+    stride: int
+    """The usual number of frames from one step of a clip to the next."""
     find: Callable[[Path], list[Video]]
     """Returns the videos at a path, or none if it is not in this layout."""
-
-
-def window(key: int, steps: int, stride: int = 1) -> range:
-    """Return the frames of a clip.
-
-    >>> list(window(31, 4, stride=10))
-    [11, 21, 31, 41]
-    """
-    first = key - steps // 2 * stride
-    return range(first, first + steps * stride, stride)
 
 
 def by_number(name: str) -> tuple[int, str]:
@@ -167,15 +179,15 @@ class Spool:
 class Scenes:
     """The clips of some videos, parsed once into memory maps."""
 
-    def __init__(self, videos: Sequence[Video], steps: int, *, labelled: bool = True) -> None:
+    def __init__(self, videos: Sequence[Video], window: Window, *, labelled: bool = True) -> None:
         """If `labelled`, clips whose activity is unknown are left out."""
-        self.videos, self.steps = videos, steps
+        self.videos, self.window = videos, window
         with (
             Spool([("video", "i4"), ("frame", "i4"), ("activity", "i4"), ("start", "i8"), ("stop", "i8")]) as index,
-            Spool([("person", "i4"), ("action", "i4"), ("boxes", "f4", (steps, 4))]) as people,
+            Spool([("person", "i4"), ("action", "i4"), ("boxes", "f4", (window.steps, 4))]) as people,
         ):
             for number, video in enumerate(videos):
-                for clip in video.clips(steps):
+                for clip in video.clips(window):
                     if clip.activity != UNKNOWN or not labelled:
                         start = people.count
                         people.add(zip(clip.people, clip.actions, clip.boxes, strict=True))
@@ -194,7 +206,7 @@ class Scenes:
         return self.videos[int(self.index["video"][number])]
 
     def pictures_of(self, number: int) -> list[Path | None]:
-        return self.video_of(number).pictures(int(self.index["frame"][number]), self.steps)
+        return self.video_of(number).pictures(int(self.index["frame"][number]), self.window)
 
     def count_pictured(self) -> int:
         return sum(any(self.pictures_of(number)) for number in range(len(self)))

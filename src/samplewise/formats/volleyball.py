@@ -9,7 +9,7 @@ import numpy as np
 
 from samplewise.errors import UserError
 from samplewise.formats import paths
-from samplewise.formats.scenes import Box, Clip, Layout, Line, Part, Video, by_number, lines_of, window
+from samplewise.formats.scenes import Box, Clip, Layout, Line, Part, Video, Window, by_number, lines_of
 
 ACTIVITIES = tuple(f"{side}_{play}" for side in "lr" for play in ("pass", "set", "spike", "winpoint"))
 ACTIONS = ("blocking", "digging", "falling", "jumping", "moving", "setting", "spiking", "standing", "waiting")
@@ -47,7 +47,7 @@ def _match(file: Path, only: int | None = None) -> Video:
     return Video(name, file, part, partial(_clips, file, tracks, only), partial(_pictures, folder))
 
 
-def _clips(file: Path, tracks: Path | None, only: int | None, steps: int) -> Iterator[Clip]:
+def _clips(file: Path, tracks: Path | None, only: int | None, window: Window) -> Iterator[Clip]:
     lines: dict[int, Line] = {}
     for line in lines_of(file):
         name = re.fullmatch(r"([0-9]{1,9})\.jpg", line.fields[0], re.IGNORECASE)
@@ -58,12 +58,12 @@ def _clips(file: Path, tracks: Path | None, only: int | None, steps: int) -> Ite
     if not lines or (only is not None and only not in lines):
         raise UserError(f"{file} has no line for {'any clip' if only is None else f'{only}.jpg'}; add it")
     for key in sorted(lines) if only is None else [only]:
-        clip = _key_frame_alone(lines[key], key, steps)
+        clip = _key_frame_alone(lines[key], key, window)
         track_file = tracks and tracks / str(key) / f"{key}.txt"
-        yield _tracked(clip, track_file, steps) if track_file and track_file.exists() else clip
+        yield _tracked(clip, track_file, window) if track_file and track_file.exists() else clip
 
 
-def _key_frame_alone(line: Line, key: int, steps: int) -> Clip:
+def _key_frame_alone(line: Line, key: int, window: Window) -> Clip:
     starts = range(2, len(line.fields), 5)
     if not starts or len(line.fields) % 5 != 2:
         raise line.error(
@@ -71,13 +71,13 @@ def _key_frame_alone(line: Line, key: int, steps: int) -> Clip:
             "and then x, y, width, height and action for each player"
         )
     activity = line.label(1, ACTIVITIES, "a group activity")
-    boxes = np.full((len(starts), steps, 4), np.nan, np.float32)
-    boxes[:, steps // 2] = [line.box(start, sized=True) for start in starts]
+    boxes = np.full((len(starts), window.steps, 4), np.nan, np.float32)
+    boxes[:, window.key] = [line.box(start, sized=True) for start in starts]
     actions = [line.label(start + 4, ACTIONS, "an action") for start in starts]
     return Clip(key, activity, np.arange(len(starts)), np.array(actions), boxes)
 
 
-def _tracked(clip: Clip, file: Path, steps: int) -> Clip:
+def _tracked(clip: Clip, file: Path, window: Window) -> Clip:
     """The tracks number and box the players in their own way, so they replace those of the key frame's line."""
     seen: dict[tuple[int, int], Box | None] = {}
     actions: dict[int, int] = {}
@@ -95,7 +95,7 @@ def _tracked(clip: Clip, file: Path, steps: int) -> Clip:
     if not actions:
         raise UserError(f"{file} has no player in view in the key frame {clip.frame}; correct or remove the file")
     players = sorted(actions)
-    boxes = [[seen.get((player, frame)) or (np.nan,) * 4 for frame in window(clip.frame, steps)] for player in players]
+    boxes = [[seen.get((player, frame)) or (np.nan,) * 4 for frame in window.around(clip.frame)] for player in players]
     return clip._replace(
         people=np.array(players),
         actions=np.array([actions[player] for player in players]),
@@ -103,12 +103,12 @@ def _tracked(clip: Clip, file: Path, steps: int) -> Clip:
     )
 
 
-def _pictures(match: Path, key: int, steps: int) -> list[Path | None]:
+def _pictures(match: Path, key: int, window: Window) -> list[Path | None]:
     folder = match / str(key)
     if not folder.is_dir():
-        return [None] * steps
-    files = (folder / f"{frame}.jpg" for frame in window(key, steps))
+        return [None] * window.steps
+    files = (folder / f"{frame}.jpg" for frame in window.around(key))
     return [file if file.is_file() else None for file in files]
 
 
-LAYOUT = Layout("Volleyball", ACTIVITIES, ACTIONS, (4, 5, 6, 7, 0, 1, 2, 3), find_videos)
+LAYOUT = Layout("Volleyball", ACTIVITIES, ACTIONS, (4, 5, 6, 7, 0, 1, 2, 3), 1, find_videos)

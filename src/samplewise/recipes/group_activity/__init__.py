@@ -1,9 +1,8 @@
 """What each person in a clip does, and what their group does."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,74 +10,18 @@ from torch import Tensor
 
 import samplewise as sw
 from samplewise.errors import warn
-from samplewise.formats.scenes import Scenes, Video
+from samplewise.formats.scenes import Scenes, Video, Window
 from samplewise.recipes.confusion import ConfusionAtEnd, draw_confusion
-from samplewise.recipes.group_activity.examples import Examples, collate
-from samplewise.recipes.group_activity.network import Batch, GroupNetwork
+from samplewise.recipes.group_activity.deployed import export_of
+from samplewise.recipes.group_activity.examples import Examples, Training, collate
+from samplewise.recipes.group_activity.network import Batch, GroupNetwork, crop_network
 from samplewise.recipes.group_activity.outputs import Label, Prediction, write_predictions
+from samplewise.recipes.group_activity.settings import PredictOptions, Settings
 from samplewise.recipes.group_activity.splits import LAYOUTS, assign_parts, check_distinct, find_videos, held_out
 
+__all__ = ["PredictOptions", "Settings", "build_model", "evaluate", "export", "predict", "train"]
+
 EVALUATION_BATCH = 32
-
-
-@dataclass(frozen=True)
-class Settings(sw.Settings):
-    """Label people and their group. --data is a folder of Volleyball or Collective Activity annotations."""
-
-    may_change = ("loaders", "test_videos")
-
-    batch: int = 32
-    """Clips per update, over all workers."""
-    frames: int = 10
-    """The length of a clip, with its key frame in the middle. Collective Activity counts every tenth frame."""
-    hidden: int = 48
-    """Features per person, and units in each direction of the GRU."""
-    dropout: float = 0.4
-    """The share of the person and group features that are dropped in training."""
-    person_weight: float = 1.0
-    """The loss is the mean over clips plus this times the mean over people."""
-    lr: float = 2e-3
-    """AdamW's peak rate."""
-    weight_decay: float = 1.0
-    """AdamW's decay of the weights."""
-    schedule: str = "5 epochs"
-    """The length of the rate's cosine decay, and so of the run."""
-    augment: bool = True
-    """Mirror and stretch the training clips at random."""
-    pixels: Literal["auto", "on", "off"] = "auto"
-    """Whether a CNN reads each person's crop. By default it does if any training clip has a picture."""
-    crop_size: tuple[int, int] = (48, 24)
-    """The height and width to which a crop is resized."""
-    channels: tuple[int, ...] = (16, 32, 32)
-    """The channels of each layer of the CNN. Each layer halves the crop."""
-    test_videos: tuple[str, ...] = ()
-    """The sequences or matches to test on, in place of the data set's own choice."""
-    validation_videos: tuple[str, ...] = ()
-    """The sequences or matches to validate on, in place of the data set's own choice."""
-    validation_share: float = 0.15
-    """The share of the training videos that is held out, if none is for validation. With 0, the last weights count."""
-    loaders: int = 0
-    """Processes that read pictures ahead of the training step."""
-    confusion: Path | None = None
-    """For eval: draw the confusion matrix of the test clips' activities in this file."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check_sizes("frames", "hidden", "crop_size", "channels")
-        for name in ("person_weight", "lr", "weight_decay", "loaders"):
-            self.check_range(name, 0)
-        for name in ("dropout", "validation_share"):
-            self.check_range(name, 0, 1)
-        sw.Span.parse(self.schedule, "--schedule", wall_time=False, zero=False)
-        if not self.channels:
-            raise sw.UserError("--channels is empty; give one number or more, or use --pixels off")
-
-
-@dataclass(frozen=True)
-class PredictOptions(sw.PredictOptions):
-    """Write groups.csv, people.csv and the labelled frames into the folder --out: by default, predictions."""
-
-    inputs_are = "Data set folders, annotation files, or folders of a match or a clip. By default, the test videos."
 
 
 def objective_with(person_weight: float) -> Callable[[GroupNetwork, Batch], dict[str, Any]]:
@@ -102,7 +45,8 @@ def train(run: sw.Run[Settings]) -> None:
     settings = run.settings
     layout, videos = find_videos(settings.data)
     videos = assign_parts(videos, settings.test_videos, settings.validation_videos)
-    scenes = Scenes([video for video in videos if video.part != "test"], settings.frames)
+    window = Window(settings.frames, settings.stride or layout.stride)
+    scenes = Scenes([video for video in videos if video.part != "test"], window)
     is_held_out = held_out(scenes, settings.validation_share)
     training, validation = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
     if not len(training):
@@ -115,6 +59,7 @@ def train(run: sw.Run[Settings]) -> None:
         raise sw.UserError(f"{settings.data} has no picture of any training clip; add them, or use --pixels off")
     run.remember(
         layout=layout.name,
+        window=window,
         pixels=pixels,
         training_videos=names_of(scenes, training),
         validation_videos=names_of(scenes, validation),
@@ -137,13 +82,15 @@ def train(run: sw.Run[Settings]) -> None:
         plot = ConfusionAtEnd(run, layout.activities, lambda trainer: outcomes(run, trainer, examples))
         # On unseen videos the loss is lowest before the network has learned much, so it makes a poor judge.
         options = {"validation": in_order(run, examples), "best": "group_accuracy", "callbacks": [plot]}
-    examples_to_fit = Examples(scenes, training, crop_size(run), layout if settings.augment else None)
+    examples_to_fit = Training(
+        Examples(scenes, training, crop_size(run)), layout, balance=settings.balance, augment=settings.augment
+    )
     run.fit(trainer, run.batches(examples_to_fit, collate=collate, loaders=settings.loaders), until=schedule, **options)
 
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     settings, videos = run.settings, videos_to_test(run)
-    scenes = Scenes(videos, settings.frames)
+    scenes = Scenes(videos, Window(*run.facts["window"]))
     if not len(scenes):
         raise sw.UserError(f"{settings.data} has no labelled test clip; to label clips, use samplewise predict")
     used = {*run.facts["training_videos"], *run.facts["validation_videos"]}
@@ -162,7 +109,7 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     videos = [
         video for path in options.inputs for video in find_videos(Path(path), trained_on=run.facts["layout"])[1]
     ] or videos_to_test(run)
-    scenes = Scenes(videos, run.settings.frames, labelled=False)
+    scenes = Scenes(videos, Window(*run.facts["window"]), labelled=False)
     check_distinct(scenes)
     for path in write_predictions(options.out or Path("predictions"), predictions(run, scenes)):
         print(path)
@@ -182,7 +129,7 @@ def predictions(run: sw.Run[Settings], scenes: Scenes) -> Iterator[Prediction]:
             yield Prediction(
                 scenes.video_of(number).name,
                 clip,
-                scenes.pictures_of(number)[scenes.steps // 2],
+                scenes.pictures_of(number)[scenes.window.key],
                 likeliest(activity, layout.activities),
                 [likeliest(action, layout.actions) for action in actions[: len(clip.people)]],
             )
@@ -193,10 +140,14 @@ def likeliest(probabilities: Tensor, names: tuple[str, ...]) -> Label:
     return Label(number, names[number], float(probabilities[number]))
 
 
+def export(run: sw.Run[Settings]) -> sw.Export:
+    return export_of(run.load(build_model(run)), LAYOUTS[run.facts["layout"]], run.settings.frames, crop_size(run))
+
+
 def build_model(run: sw.Run[Settings]) -> GroupNetwork:
     settings, layout = run.settings, LAYOUTS[run.facts["layout"]]
-    channels = settings.channels if run.facts["pixels"] else ()
-    return GroupNetwork(len(layout.activities), len(layout.actions), settings.hidden, settings.dropout, channels)
+    appearance = crop_network(settings.crop_size, settings.channels, settings.hidden) if run.facts["pixels"] else None
+    return GroupNetwork(len(layout.activities), len(layout.actions), settings.hidden, settings.dropout, appearance)
 
 
 def videos_to_test(run: sw.Run[Settings]) -> list[Video]:

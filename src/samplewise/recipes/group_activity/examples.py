@@ -26,10 +26,8 @@ class Example(NamedTuple):
 class Examples:
     """Some of the clips of `scenes`. Pictures are read on use, and only if there is a `crop_size`."""
 
-    def __init__(
-        self, scenes: Scenes, chosen: np.ndarray, crop_size: tuple[int, int] | None, augment_as: Layout | None = None
-    ) -> None:
-        self.scenes, self.chosen, self.crop_size, self.augment_as = scenes, chosen, crop_size, augment_as
+    def __init__(self, scenes: Scenes, chosen: np.ndarray, crop_size: tuple[int, int] | None) -> None:
+        self.scenes, self.chosen, self.crop_size = scenes, chosen, crop_size
 
     def __len__(self) -> int:
         return len(self.chosen)
@@ -45,12 +43,41 @@ class Examples:
                 if picture is not None and people.any():
                     every[people, step] = cut_out(picture, clip.boxes[people, step], self.crop_size)
             crops = every[pictured]
-        example = Example(clip.boxes, pictured, crops, clip.activity, clip.actions)
-        return example if self.augment_as is None else varied(example, self.augment_as)
+        return Example(clip.boxes, pictured, crops, clip.activity, clip.actions)
 
     def activities(self) -> np.ndarray:
         labels: np.ndarray = self.scenes.index["activity"][self.chosen]
         return labels
+
+
+class Training:
+    """Examples as training sees them: drawn evenly if `balance`, and varied at random if `augment`."""
+
+    def __init__(self, examples: Examples, layout: Layout, *, balance: bool, augment: bool) -> None:
+        self.examples, self.layout, self.augment = examples, layout, augment
+        videos = examples.scenes.index["video"][examples.chosen]
+        self.edges = even_shares(videos, examples.activities()).cumsum() if balance else None
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> Example:
+        if self.edges is not None:
+            # One draw from each slice of the shares keeps every epoch close to them.
+            index = int(self.edges[:-1].searchsorted((index + np.random.random()) / len(self)))
+        return varied(self.examples[index], self.layout) if self.augment else self.examples[index]
+
+
+def even_shares(videos: np.ndarray, activities: np.ndarray) -> np.ndarray:
+    """Give each activity the same share, and a clip of a long video less than one of a short video.
+
+    >>> even_shares(np.array([0, 0, 1, 2]), np.array([3, 3, 3, 1])).tolist()
+    [0.125, 0.125, 0.25, 0.5]
+    """
+    shares: np.ndarray = 1 / np.bincount(videos)[videos]
+    shares /= np.bincount(activities, shares)[activities]
+    shares /= shares.sum()
+    return shares
 
 
 def cut_out(path: Path, boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:

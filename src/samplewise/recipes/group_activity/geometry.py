@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-PERSON_FEATURES = 20
-PAIR_FEATURES = 6
+PERSON_FEATURES = 24
 # In body heights per step. Motion is read on a log scale above this, so that a sway and a run both register.
 _SLOW = 0.03
+# The same, for the motion over a whole clip.
+_CREEP = 0.02
 
 
 def masked_mean(values: Tensor, mask: Tensor, dim: int) -> Tensor:
@@ -19,11 +20,8 @@ def masked_mean(values: Tensor, mask: Tensor, dim: int) -> Tensor:
     return torch.where(mask, values, 0).sum(dim, keepdim=True) / mask.sum(dim, keepdim=True).clamp(min=1)
 
 
-def describe(boxes: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
-    """Return features of each person at each step, and of each pair over the clip.
-
-    Their shapes are [clips, people, steps, PERSON_FEATURES] and [clips, people, people, PAIR_FEATURES].
-    """
+def describe(boxes: Tensor, seen: Tensor) -> Tensor:
+    """Return [clips, people, steps, PERSON_FEATURES], with zeros where a person is not seen."""
     left, top, right, bottom = torch.where(seen[..., None], boxes, boxes.new_tensor([0, 0, 1, 1])).unbind(-1)
     size = torch.stack([right - left, bottom - top], -1)
     feet = torch.stack([(left + right) / 2, bottom], -1)
@@ -45,15 +43,22 @@ def describe(boxes: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
         3 * (height / usual_height).log(),
         seen.sum(1, keepdim=True).clamp(min=1).to(boxes.dtype).log()[..., None].expand_as(height) - 1.5,
         moved[..., None],
+        _journey(torch.cat([feet[..., :1], height], -1), seen).expand_as(change),
     ]
-    key = boxes.shape[2] // 2
-    pairs = _pairs(feet[:, :, key], height[:, :, key], usual_change[:, :, 0])
-    return torch.where(seen[..., None], torch.cat(person, -1), 0), pairs
+    return torch.where(seen[..., None], torch.cat(person, -1), 0)
 
 
-def _pairs(feet: Tensor, height: Tensor, change: Tensor) -> Tensor:
-    offset = (feet[:, None] - feet[:, :, None]) / ((height[:, None] + height[:, :, None]) / 2)
-    nearer = 3 * (height[:, None] / height[:, :, None]).log()
-    drift = (change[:, None] - change[:, :, None]).norm(dim=-1, keepdim=True)
-    sideways, down = (2 * offset[..., :1]).asinh(), (5 * offset[..., 1:]).asinh()
-    return torch.cat([sideways.abs(), down, down.abs(), nearer, nearer.abs(), (drift / _SLOW).asinh() / 2], -1)
+def _journey(places: Tensor, seen: Tensor) -> Tensor:
+    """Describe the way from a person's first box to the last, in which the boxes' jitter cancels.
+
+    `places` holds x and the height, whose change is motion towards the camera or away.
+    """
+    so_far = seen.long().cumsum(2)
+    timed = torch.cat([places, torch.ones_like(places[..., :1]).cumsum(2)], -1)
+    start, end = (masked_mean(timed, seen & (so_far == count), 2) for count in (1, so_far[:, :, -1:]))
+    height = ((start + end)[..., 1:2] / 2).clamp(min=1)
+    velocity = (end - start)[..., :2] / height / (end - start)[..., 2:].clamp(min=1)
+    own = velocity - masked_mean(velocity, seen.any(2, keepdim=True), 1)
+    across, along = velocity[..., :1].abs() / _CREEP, 4 * velocity[..., 1:].abs() / _CREEP
+    speeds = torch.cat([across, along, own[..., :1].abs() / _CREEP], -1)
+    return torch.cat([speeds.asinh() / 2, 2 * along / (across + along + 1)], -1)

@@ -1,13 +1,12 @@
 """The network: each person over time, the people pooled, and a head for each."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from samplewise.recipes.group_activity.geometry import PAIR_FEATURES, PERSON_FEATURES, describe, masked_mean
-
-_RELATIONS = 16
+from samplewise.recipes.group_activity.geometry import PERSON_FEATURES, describe, masked_mean
 
 
 class Batch(NamedTuple):
@@ -46,15 +45,13 @@ class Guess(NamedTuple):
 class GroupNetwork(nn.Module):
     """Returns the guesses for the group and for each person. The order of the people and padding change neither."""
 
-    def __init__(self, activities: int, actions: int, hidden: int, dropout: float, channels: tuple[int, ...]) -> None:
-        """With no `channels`, the network sees boxes alone."""
+    def __init__(
+        self, activities: int, actions: int, hidden: int, dropout: float, appearance: nn.Module | None
+    ) -> None:
+        """`appearance` makes `hidden` features of a crop. With none, the network sees boxes alone."""
         super().__init__()
         self.geometry = nn.Linear(PERSON_FEATURES, hidden)
-        self.relation = nn.Sequential(
-            nn.Linear(PAIR_FEATURES, _RELATIONS), nn.ReLU(), nn.Linear(_RELATIONS, _RELATIONS), nn.ReLU()
-        )
-        self.neighbours = nn.Linear(2 * _RELATIONS, hidden, bias=False)
-        self.appearance = _crop_network(channels, hidden) if channels else None
+        self.appearance = appearance
         self.recurrent = nn.GRU(hidden, hidden, batch_first=True, bidirectional=True)
         self.dropout = nn.Dropout(dropout)
         self.group_head = nn.Linear(4 * hidden, activities)
@@ -62,17 +59,26 @@ class GroupNetwork(nn.Module):
         self.person_context = nn.Linear(4 * hidden, actions, bias=False)
 
     def forward(self, boxes: Tensor, pictured: Tensor, crops: Tensor) -> tuple[Guess, Guess]:
+        if self.appearance is None or not len(crops):
+            return self.guess(boxes, None)
+        looks = self.look_at(crops)
+        return self.guess(boxes, looks.new_zeros(*pictured.shape, looks.shape[-1]).index_put((pictured,), looks))
+
+    def look_at(self, crops: Tensor) -> Tensor:
+        assert self.appearance is not None
+        looks: Tensor = self.appearance(crops.to(self.geometry.weight.dtype) / 64 - 2)
+        return looks
+
+    def guess(self, boxes: Tensor, looks: Tensor | None) -> tuple[Guess, Guess]:
+        """`looks` is [clips, people, steps, hidden], with zeros where there is no crop."""
         seen = ~boxes[..., 0].isnan()
         real = seen.any(2)
-        own, pairs = describe(boxes.to(self.geometry.weight.dtype), seen)
-        others = real[:, None] & ~torch.eye(real.shape[1], dtype=torch.bool, device=real.device)
-        features = self.geometry(own) + self.neighbours(pool(self.relation(pairs), others, 2))[:, :, None]
-        if self.appearance is not None and len(crops):
-            looks = self.appearance(crops.to(own.dtype) / 64 - 2)
-            features = features.index_put((pictured,), looks.to(features.dtype), accumulate=True)
+        features = self.geometry(describe(boxes.to(self.geometry.weight.dtype), seen))
+        if looks is not None:
+            features = features + looks
 
         tracks, _ = self.recurrent(self.dropout(torch.where(seen[..., None], features.relu(), 0)[real]))
-        states = tracks.new_zeros(*seen.shape, tracks.shape[-1]).index_put((real,), tracks)
+        states = tracks.new_zeros(*seen.shape, tracks.shape[-1]).masked_scatter(real[..., None, None], tracks)
         group = self.dropout(pool(states, seen, 1))  # [clips, steps, 4 * hidden]
         person_logits = self.person_head(states) + self.person_context(group)[:, None]
         return Guess(self.group_head(group).log_softmax(-1), seen.any(1)), Guess(person_logits.log_softmax(-1), seen)
@@ -84,9 +90,9 @@ def pool(values: Tensor, mask: Tensor, dim: int) -> Tensor:
     return torch.cat([masked_mean(values, mask, dim).squeeze(dim), largest.where(mask.any(dim)[..., None], 0)], -1)
 
 
-def _crop_network(channels: tuple[int, ...], features: int) -> nn.Sequential:
-    layers = nn.Sequential()
+def crop_network(size: tuple[int, int], channels: tuple[int, ...], features: int) -> nn.Sequential:
+    layers, cells = nn.Sequential(), math.prod(math.ceil(side / 2 ** len(channels)) for side in size)
     for before, after in zip((3, *channels), channels, strict=False):
         # Batch norm would tie each clip's result to the others in its micro-batch.
         layers.extend([nn.Conv2d(before, after, 3, stride=2, padding=1), nn.GroupNorm(1, after), nn.ReLU()])
-    return layers.extend([nn.AdaptiveAvgPool2d((4, 2)), nn.Flatten(), nn.Linear(8 * channels[-1], features)])
+    return layers.extend([nn.Flatten(), nn.Linear(cells * channels[-1], features)])

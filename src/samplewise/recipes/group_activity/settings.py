@@ -1,0 +1,71 @@
+"""The settings of `group-activity`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import samplewise as sw
+
+
+@dataclass(frozen=True)
+class Settings(sw.Settings):
+    """Label people and their group. --data is a folder of Volleyball or Collective Activity annotations."""
+
+    may_change = ("loaders", "test_videos")
+
+    batch: int = 32
+    """Clips per update, over all workers."""
+    frames: int = 10
+    """The steps of a clip, with its key frame in the middle."""
+    stride: int | None = None
+    """Frames from one step of a clip to the next. By default 1 for Volleyball, and 50 for Collective Activity."""
+    hidden: int = 24
+    """Features per person, and units in each direction of the GRU."""
+    dropout: float = 0.2
+    """The share of the person and group features that are dropped in training."""
+    person_weight: float = 1.0
+    """The loss is the mean over clips plus this times the mean over people."""
+    lr: float = 6e-3
+    """AdamW's peak rate."""
+    weight_decay: float = 1.0
+    """AdamW's decay of the weights."""
+    schedule: str = "5 epochs"
+    """The length of the rate's cosine decay, and so of the run."""
+    balance: bool = True
+    """Draw each activity equally often in training, and long videos no more often than short ones."""
+    augment: bool = True
+    """Mirror and stretch the training clips at random."""
+    pixels: Literal["auto", "on", "off"] = "auto"
+    """Whether a CNN reads each person's crop. By default it does if any training clip has a picture."""
+    crop_size: tuple[int, int] = (48, 24)
+    """The height and width to which a crop is resized."""
+    channels: tuple[int, ...] = (16, 32, 32)
+    """The channels of each layer of the CNN. Each layer halves the crop."""
+    test_videos: tuple[str, ...] = ()
+    """The sequences or matches to test on, in place of the data set's own choice."""
+    validation_videos: tuple[str, ...] = ()
+    """The sequences or matches to validate on, in place of the data set's own choice."""
+    validation_share: float = 0.15
+    """The share of the training videos that is held out, if none is for validation. With 0, the last weights count."""
+    loaders: int = 0
+    """Processes that read pictures ahead of the training step."""
+    confusion: Path | None = None
+    """For eval: draw the confusion matrix of the test clips' activities in this file."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_sizes("frames", "stride", "hidden", "crop_size", "channels")
+        for name in ("person_weight", "lr", "weight_decay", "loaders"):
+            self.check_range(name, 0)
+        for name in ("dropout", "validation_share"):
+            self.check_range(name, 0, 1)
+        sw.Span.parse(self.schedule, "--schedule", wall_time=False, zero=False)
+        if not self.channels:
+            raise sw.UserError("--channels is empty; give one number or more, or use --pixels off")
+
+
+@dataclass(frozen=True)
+class PredictOptions(sw.PredictOptions):
+    """Write groups.csv, people.csv and the labelled frames into the folder --out: by default, predictions."""
+
+    inputs_are = "Data set folders, annotation files, or folders of a match or a clip. By default, the test videos."
