@@ -1,0 +1,87 @@
+"""What a table's cells hold: numbers in either convention, missing values, or text."""
+
+import re
+from typing import Literal, NamedTuple
+
+from samplewise.errors import UserError
+
+Decimal = Literal["point", "comma"]
+_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "?", "-", "--", "."}
+_MARKS: dict[Decimal, str] = {"point": ".", "comma": ","}
+_GROUPERS = " '\u2019\u00a0\u2009\u202f"
+_NUMBER = {
+    decimal: re.compile(
+        rf"[-+\u2212]?(?=[{mark}]?[0-9])([0-9]*|[1-9][0-9]{{0,2}}([{other}{_GROUPERS}][0-9]{{3}})+)"
+        rf"([{mark}][0-9]*)?([eE][-+\u2212]?[0-9]+)?"
+    )
+    for decimal, mark, other in (("point", ".", ","), ("comma", ",", "."))
+}
+_TO_PYTHON = {
+    decimal: str.maketrans(dict.fromkeys(".," + _GROUPERS, "") | {mark: ".", "\u2212": "-"})
+    for decimal, mark in _MARKS.items()
+}
+# A number with something attached, but no date: "$5", "<0.1", "(3.5)", "12%", "3.6 min".
+_QUANTITY = re.compile(r"\W{0,3}(\d+([.,]\d{3})*([.,]\d+)?\D{0,10}|inf|infinity)", re.IGNORECASE)
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def parse_number(cell: str, decimal: Decimal) -> float | None:
+    return float(cell.translate(_TO_PYTHON[decimal])) if _NUMBER[decimal].fullmatch(cell) else None
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER["point"].fullmatch(cell) or _NUMBER["comma"].fullmatch(cell))
+
+
+def is_numeric(cell: str) -> bool:
+    """Say whether the cell is meant as a number, even if it is no clean one."""
+    return is_number(cell) or bool(_QUANTITY.fullmatch(cell))
+
+
+def is_missing(cell: str) -> bool:
+    return cell.lower() in _MISSING
+
+
+def find_decimal(body: list[Row], delimiter: str) -> Decimal:
+    """Return the decimal mark that the numbers show. One like 1,234 shows none, since it may be 1234."""
+    shown: dict[Decimal, tuple[int, str]] = {}
+    fractional: set[int] = set()
+    grouped: set[int] = set()
+    doubtful: dict[tuple[int, str], tuple[int, str]] = {}
+    for line, cells in body:
+        for column, cell in enumerate(cells):
+            if "." not in cell and "," not in cell:
+                continue
+            fitting = [decimal for decimal in _MARKS if _NUMBER[decimal].fullmatch(cell)]
+            if len(fitting) == 2:
+                doubtful.setdefault((column, "." if "." in cell else ","), (line, cell))
+            elif fitting:
+                shown.setdefault(fitting[0], (line, cell))
+                (grouped if cell.count(".") + cell.count(",") > 1 else fractional).add(column)
+    if len(shown) == 2:
+        (first, (first_line, first_cell)), (second, (line, cell)) = shown.items()
+        raise UserError(
+            f"line {line}: {cell!r} has a decimal {second}, and {first_cell!r} on line {first_line} "
+            f"a decimal {first}; write all numbers in one way"
+        )
+    decimal: Decimal = next(iter(shown), "point")
+    for (column, mark), (line, cell) in doubtful.items():
+        if shown:
+            is_unclear = mark != _MARKS[decimal] and column in fractional - grouped
+        else:  # semicolons come from countries where a point groups thousands
+            is_unclear = mark == "," or delimiter == ";"
+        if is_unclear:
+            raise UserError(
+                f"line {line}: {cell!r} may be {cell.replace(',', '.')} or {cell.replace(mark, '')}; "
+                "name the decimal mark with --decimal point or --decimal comma"
+            )
+    return decimal
+
+
+def name_lines(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - 5:,} more" if len(numbers) > 5 else ""
+    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:5]))}{more}"

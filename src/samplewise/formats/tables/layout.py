@@ -1,0 +1,178 @@
+"""Finding a table's delimiter, its header and its rows of data."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from samplewise.errors import UserError
+from samplewise.formats.tables.cells import (
+    Decimal,
+    Row,
+    is_missing,
+    is_number,
+    is_numeric,
+    name_lines,
+)
+
+_DELIMITERS = ("\t", ";", "|", ",", " ")
+_SAMPLE_ROWS = 500
+_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+
+
+def split_rows(lines: Sequence[str], delimiter: str, *, strict: bool) -> Iterator[Row]:
+    padding = " \t" if delimiter == " " else " "
+    reader = csv.reader(
+        (f"{line.strip(padding)}\n" for line in lines), delimiter=delimiter, skipinitialspace=True, strict=strict
+    )
+    start = 1
+    try:
+        for cells in reader:
+            if not lines[start - 1].lower().lstrip('"').startswith("sep="):
+                yield Row(start, [cell.strip() for cell in cells])
+            start = reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            raise UserError(f"line {start}: the row cannot be split into cells ({error}); check its quotes") from error
+
+
+def find_delimiter(lines: Sequence[str], decimal: Decimal | None) -> str:
+    """Return the delimiter that divides most rows, and leaves the most digits in cells that are numbers."""
+    head = [line for line in lines[:_SAMPLE_ROWS] if not line.startswith("# ")]
+    sample = [line for line in head if re.search("[0-9]", line)]
+
+    def digits(delimiter: str) -> int:
+        rows = [row.cells for row in split_rows(sample, delimiter, strict=False)]
+        if 2 * sum(len(cells) > 1 for cells in rows) < len(rows):
+            return -1
+        return sum(sum(map(str.isdigit, cell)) for cells in rows for cell in cells if is_numeric(cell))
+
+    def has_header(delimiter: str) -> bool:
+        rows = list(split_rows(head, delimiter, strict=False))
+        wordy = (row.cells for row in rows if not any(map(is_numeric, row.cells)))
+        return bool(rows) and _usual_width(rows) in map(len, wordy)
+
+    # Commas can be both delimiters and decimal marks only where the numbers are quoted.
+    splits_numbers = decimal == "comma" and not any('"' in line for line in sample)
+    ranked = sorted((each for each in _DELIMITERS if not (each == "," and splits_numbers)), key=digits, reverse=True)
+    # Spaces also lie between the numbers inside a text, such as an address.
+    if ranked[0] == " " and digits(ranked[1]) > 0 and has_header(ranked[1]) and not has_header(" "):
+        return ranked[1]
+    return ranked[0]
+
+
+def _usual_width(rows: Sequence[Row]) -> int:
+    # Reversed, so that the data win a tie with the title.
+    return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
+
+
+def header_and_body(rows: list[Row], header_line: int | None, notes: list[str]) -> tuple[Row | None, list[Row]]:
+    if header_line is None:
+        header, start = _find_header(rows)
+    else:
+        header = next((row for row in rows if row.line == header_line), None)
+        if header is None and header_line:
+            raise UserError(f"line {header_line}: there are no column names; check --header-line")
+        start = rows.index(header) + 1 if header else 0
+    body = [row for row in rows[start:] if not _is_comment(row) and not (header and row.cells == header.cells)]
+    while len(body) > 1 and _is_caption(body[-1]) and not _is_caption(body[0]) and len(body[0].cells) > 1:
+        body.pop()
+    if not body:
+        raise UserError("there are no rows of numbers; check how the file was written")
+    if body[-1].cells[0].lower().rstrip(":") in _SUMMARIES:
+        raise UserError(f"line {body[-1].line}: {body[-1].cells[0]!r} is a summary of the other rows; remove it")
+    kept = {row.line for row in body} | {header.line if header else 0}
+    if left_out := [row.line for row in rows if row.line not in kept]:
+        notes.append(f"left out as titles, comments or repeated headers: {name_lines(left_out)}")
+    if header is None and header_line is None:
+        notes.append(f"line {body[0].line} is read as data; if it holds the column names, give --header-line")
+    return header, body
+
+
+def _is_comment(row: Row) -> bool:
+    return row.cells[0].startswith("# ") or (row.cells[0].startswith("#") and len(row.cells) == 1 and _is_caption(row))
+
+
+def _is_caption(row: Row) -> bool:
+    return not (any(row.cells[1:]) or is_numeric(row.cells[0]) or is_missing(row.cells[0]))
+
+
+def _find_header(rows: list[Row]) -> tuple[Row | None, int]:
+    """Return the row of names, if there is one, and the index at which the data begin."""
+    with_numbers = (row for row in rows if not _is_comment(row) and any(map(is_numeric, row.cells)))
+    sample = list(islice(with_numbers, _SAMPLE_ROWS))
+    if not sample:
+        return None, len(rows)
+    width = _usual_width(sample)
+    full = [row for row in sample if len(row.cells) == width]
+    numeric = [index for index in range(width) if 2 * sum(is_numeric(row.cells[index]) for row in full) >= len(full)]
+
+    def is_data(row: Row) -> bool:
+        return all(is_numeric(row.cells[index]) or is_missing(row.cells[index]) for index in numeric)
+
+    first = rows.index(next(filter(is_data, full), full[0]))
+    if _is_numbered_header(rows[first], rows[first + 1 : first + _SAMPLE_ROWS]):
+        return rows[first], first + 1
+    # Rows just above with a number in them are damaged data, which must be reported and not taken for titles.
+    start = first
+    while start and not _is_comment(rows[start - 1]) and _may_be_data(rows[start - 1], numeric):
+        start -= 1
+    above = [row for row in rows[:start] if width == 1 or any(row.cells[1:])]
+    if not above:
+        return None, start
+    header = above[-1]
+    if len(above) > 1 and len(above[-2].cells) == len(header.cells) and _are_units(header):
+        header = above[-2]
+    if _is_comment(header):  # NumPy writes its header as one
+        header = Row(header.line, [header.cells[0][1:].strip(), *header.cells[1:]])
+    elif header.cells[0] == "#" and len(header.cells) == width + 1:
+        header = Row(header.line, header.cells[1:])
+    return (None if _is_comment(above[-1]) and len(header.cells) != width else header), start
+
+
+def _may_be_data(row: Row, numeric: list[int]) -> bool:
+    cells = [row.cells[index] for index in numeric if index < len(row.cells)]
+    return any(map(is_numeric, cells)) or (any(cells) and all(map(is_missing, cells)))
+
+
+def _is_numbered_header(row: Row, below: list[Row]) -> bool:
+    """Recognise the names 0, 1, 2 that pandas gives to the columns of an array."""
+    names = row.cells[1:] if row.cells[0] == "" else row.cells
+    if not below or names != [str(number) for number in range(len(names))]:
+        return False
+    if row.cells[0] == "":
+        return below[0].cells[0] == "0"
+    # Among whole numbers, or numbers written as short as possible, it may as well be a row of data.
+    return len(below) > 1 and not any(cell.lstrip("-").isdigit() for each in below for cell in each.cells)
+
+
+def _are_units(row: Row) -> bool:
+    cells = [cell for cell in row.cells if cell]
+    return len(set(cells)) < len(cells) or all(cell[0] in "([" for cell in cells)
+
+
+def check_not_one_column(first: Row, body: list[Row]) -> None:
+    if first.line < body[0].line and all(re.fullmatch(r"[-+]?\d+(,\d+)?", ",".join(row.cells)) for row in body):
+        raise UserError(
+            f"line {body[0].line}: {','.join(body[0].cells)!r} may be one number or two, under the single name "
+            f"{first.cells[0]!r}; say which with --decimal comma or --decimal point"
+        )
+
+
+def column_names(header: Row | None, body: list[Row]) -> list[str]:
+    """Return a name or "" for each column, and check that the rows have as many cells."""
+    names = header.cells if header else [""] * _usual_width(body)
+    if header and all(len(row.cells) == len(names) + 1 and row.cells[-1] for row in body):
+        labels = [row.cells[0] for row in body]
+        if labels == [str(number + 1) for number in range(len(body))] or not any(map(is_number, labels)):
+            names = ["", *names]  # R gives its row names no cell in the header
+    for line, cells in body:
+        if any(cells[len(names) :]) or any(names[len(cells) :]) or (not header and len(cells) < len(names)):
+            others = f"the header on line {header.line} has" if header else "most rows have"
+            raise UserError(
+                f"line {line}: the row has {len(cells)} cells, and {others} {len(names)}; "
+                "complete or remove it, and put quotes around cells that hold the delimiter"
+            )
+        cells.extend([""] * (len(names) - len(cells)))
+    return names
