@@ -1,0 +1,146 @@
+"""Lyrics: a text file per song, with a blank line between stanzas, and an optional list of what is known of each."""
+
+import json
+import math
+import unicodedata
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from samplewise.errors import UserError, warn
+from samplewise.formats import paths
+from samplewise.formats.text import read_lines
+
+SUFFIXES = {".txt"}
+MOST_LINES = 512
+MOST_CHARACTERS = 1000
+"""In a line. Both limits bound the cost of comparing every line with every other."""
+
+_PARTS = {"train": ("train", "training"), "validation": ("valid", "validation", "val", "dev"), "test": ("test",)}
+_LIST = "songs.jsonl"
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\x1a"))
+
+
+class Song(NamedTuple):
+    name: str
+    """The file's path in its part, without the suffix."""
+    text: str
+    """With one blank line between stanzas, and none elsewhere."""
+
+    def lines(self) -> list[str]:
+        return [line for line in self.text.split("\n") if line]
+
+    def ends(self) -> list[bool]:
+        """Say of each line but the last whether a stanza ends there.
+
+        >>> Song("", "a\\nb\\n\\nc\\nd").ends()
+        [False, True, False]
+        """
+        return [not following for line, following in pairwise(self.text.split("\n")) if line]
+
+
+def joined(lines: Sequence[str], ends: Iterable[bool]) -> str:
+    """Return a song's text: the reverse of `Song.lines` and `Song.ends`."""
+    return "".join(line + "\n" * (1 + end) for line, end in zip(lines[:-1], ends, strict=True)) + lines[-1]
+
+
+def read_song(path: Path, name: str = "") -> Song:
+    numbers, lines = [], []
+    for number, line in enumerate(read_lines(path), 1):
+        if not (line := line.translate(_INVISIBLE).rstrip()):
+            continue
+        if len(line) > MOST_CHARACTERS:
+            raise UserError(
+                f"{path}, line {number}: it has {len(line):,} characters, and the limit is {MOST_CHARACTERS:,}; "
+                "put each line of the lyrics on a line of its own"
+            )
+        if len(lines) == MOST_LINES:
+            raise UserError(f"{path}, line {number}: a song may have {MOST_LINES} lines; give each song its own file")
+        numbers.append(number)
+        lines.append(line)
+    if not lines:
+        raise UserError(f"{path} holds no lyrics; fill or remove it")
+    # Text pasted from a web page may have a blank line after every line. Only the wider gaps are breaks then.
+    gaps = [later - earlier for earlier, later in pairwise(numbers)]
+    usual = min(gaps, default=1)
+    return Song(name, joined(lines, [gap > usual for gap in gaps]))
+
+
+def read_songs(root: Path) -> dict[str, list[Song]]:
+    """Return the parts that `root` has, out of "train", "validation" and "test". With none, all songs are "train"."""
+    if not paths.existing(root).is_dir():
+        raise UserError(f"{root} is a file; give the folder that holds a .txt file for each song")
+    folders: dict[str, Path] = {}
+    others = []
+    for entry in filter(Path.is_dir, paths.entries(root)):
+        part = next((part for part, names in _PARTS.items() if entry.name.lower() in names), None)
+        if part is None:
+            others.append(entry.name)
+        elif folders.setdefault(part, entry) != entry:
+            raise UserError(f"{root} holds both {folders[part].name} and {entry.name}; merge them")
+    if folders and others:
+        warn(f"{root}: left out the folders {others}, which are no train, valid or test folders")
+    return {part: _songs_under(folder) for part, folder in (folders or {"train": root}).items()}
+
+
+def _songs_under(folder: Path) -> list[Song]:
+    files = paths.expand([folder], SUFFIXES, "lyrics")
+    names = (unicodedata.normalize("NFC", file.relative_to(folder).with_suffix("").as_posix()) for file in files)
+    return sorted(map(read_song, files, names))
+
+
+def split_off(songs: list[Song], share: float) -> tuple[list[Song], list[Song]]:
+    """Return the rest, and `share` of the songs. No seed is involved, and copies of a song stay together."""
+    texts = sorted({song.text for song in songs}, key=lambda text: (zlib.crc32(text.encode()), text))
+    chosen = set(texts[: math.ceil(share * len(texts))])
+    return [song for song in songs if song.text not in chosen], [song for song in songs if song.text in chosen]
+
+
+def fingerprint(songs: Iterable[Song]) -> int:
+    checksum = 0
+    for song in songs:
+        checksum = zlib.crc32(song.text.encode() + b"\0", checksum)
+    return checksum
+
+
+def read_tags(root: Path, songs: Collection[Song]) -> dict[str, dict[str, set[str]]]:
+    """Return the names of the songs by field and value, in lower case: `tags["genre"]["rock"]`.
+
+    The field "folder" holds the folders that a song lies in. The others come from `songs.jsonl`, if it is there.
+    """
+    tags: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    names_of = defaultdict(set)
+    for song in songs:
+        *folders, stem = song.name.split("/")
+        names_of[stem].add(song.name)
+        names_of[song.name].add(song.name)
+        for folder in folders:
+            tags["folder"][folder.lower()].add(song.name)
+    listing = paths.child(root, _LIST)
+    for record in () if listing is None else _records(listing):
+        names = names_of.get(unicodedata.normalize("NFC", str(record.pop("id"))).removesuffix(".txt"), set())
+        for field, values in record.items() if names else ():
+            for value in values if isinstance(values, list) else [values]:
+                if isinstance(value, str | int | float):
+                    tags[field][str(value).strip().lower()] |= names
+    return {field: dict(values) for field, values in tags.items()}
+
+
+def _records(path: Path) -> Iterable[dict[str, object]]:
+    for number, line in enumerate(read_lines(path), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        record = {key.lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+        if not isinstance(record.get("id"), str | int):
+            raise UserError(
+                f"{path}, line {number}: this is no JSON object with an id; "
+                'write one for each song, as in {"id": "file name", "genre": "rock"}'
+            )
+        yield record

@@ -1,0 +1,156 @@
+"""Stanza breaks in lyrics, from a CNN over the likeness of their lines."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+import samplewise as sw
+from samplewise.errors import suggest, warn
+from samplewise.formats import songs
+from samplewise.formats.songs import Song
+from samplewise.recipes.lyrics.examples import NO_GAP, Batch, Songs, one_by_one
+from samplewise.recipes.lyrics.features import LINE_FEATURES
+from samplewise.recipes.lyrics.model import Segmenter
+from samplewise.recipes.lyrics.outputs import PictureAtEnd, predicted_ends, targets_of
+from samplewise.recipes.lyrics.settings import PredictOptions, Settings
+
+__all__ = ["PredictOptions", "Settings", "build_model", "evaluate", "export", "predict", "train"]
+
+HELD_OUT_SHARE = 0.1
+
+
+def objective(model: Segmenter, batch: Batch) -> dict[str, Any]:
+    logits, gaps = model(batch.similarities, batch.features, batch.counts), batch.ends != NO_GAP
+    predicted, actual = logits > 0, batch.ends == 1
+    hits, claimed, real = (sw.mean(each, gaps) for each in (predicted & actual, predicted, actual))
+    return {
+        "loss": sw.mean(F.binary_cross_entropy_with_logits(logits, actual.to(logits.dtype), reduction="none"), gaps),
+        "precision": sw.derived(_share, hits, claimed),
+        "recall": sw.derived(_share, hits, real),
+        "f1": sw.f1(predicted, actual, gaps),
+    }
+
+
+def _share(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def train(run: sw.Run[Settings]) -> None:
+    settings, parts = run.settings, songs.read_songs(_given(run.settings.data))
+    if "train" not in parts:
+        raise sw.UserError(f"{settings.data} has only a {' and a '.join(parts)} part; add the training songs")
+    # With no test part, the songs that `evaluate` will score are kept out.
+    training = parts["train"] if "test" in parts else songs.split_off(parts["train"], HELD_OUT_SHARE)[0]
+    training, validation = (
+        (training, parts["validation"]) if "validation" in parts else songs.split_off(training, HELD_OUT_SHARE)
+    )
+    unbroken = [song.name for song in training if not any(song.ends())]
+    if len(unbroken) == len(training):
+        raise sw.UserError(
+            f"{settings.data} leaves no song with a stanza break to train on; "
+            "give three songs or more, each with a blank line between its stanzas"
+        )
+    if unbroken:
+        warn(f"{len(unbroken):,} training songs, such as {unbroken[0]}, have no blank line; each counts as one stanza")
+    run.remember(
+        fingerprints=[songs.fingerprint(training), songs.fingerprint(validation)],
+        unsplit=None if "test" in parts else songs.fingerprint(parts["train"]),
+    )
+
+    model = build_model(run)
+    schedule = sw.Span.parse(settings.schedule)
+    rate = sw.cosine(settings.lr, over=schedule, warmup=sw.Span(schedule.amount / 20, schedule.unit))
+    learner = sw.Learner(torch.optim.AdamW(model.parameters(), weight_decay=0.1), lr=rate, clip=sw.GlobalNorm(5.0))
+    trainer = run.trainer(model, objective, learner)
+    trainer.log.print(f"training on {len(training):,} songs, validating on {len(validation):,}")
+    batches = run.batches(Songs(training, settings), lengths=[len(song.lines()) for song in training])
+    held_out, picture = one_by_one(validation, settings), PictureAtEnd(run, validation)
+    run.fit(trainer, batches, until=schedule, validation=held_out, best="f1", callbacks=[picture])
+
+
+def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
+    settings, test = run.settings, held_out_songs(run)
+    subsets = subsets_of(test, _given(settings.data), settings.subset)
+    trainer = sw.Trainer(run.load(build_model(run)), objective)
+    metrics = trainer.evaluate(one_by_one(test, settings)) | {"songs": len(test)}
+    for subset, chosen in subsets.items():
+        scores = trainer.evaluate(one_by_one(chosen, settings)) | {"songs": len(chosen)}
+        metrics |= {f"{subset}/{name}": value for name, value in scores.items() if name != "loss"}
+    return metrics
+
+
+def held_out_songs(run: sw.Run[Settings]) -> list[Song]:
+    """Return the test part, or else the share of the training data that `train` kept out."""
+    parts = songs.read_songs(_given(run.settings.data))
+    if "test" in parts:
+        return parts["test"]
+    whole = parts.get("train") or parts["validation"]
+    if run.facts["unsplit"] == songs.fingerprint(whole):
+        return songs.split_off(whole, HELD_OUT_SHARE)[1]
+    warn(f"{run.settings.data} has no test part, so all of its {len(whole):,} songs are scored")
+    return whole
+
+
+def subsets_of(test: list[Song], data: Path, wanted: Sequence[str]) -> dict[str, list[Song]]:
+    tags, subsets = songs.read_tags(data, test), {}
+    for subset in wanted or tags.keys() & {"has_chorus"}:
+        field, _, value = subset.lower().partition("=")
+        if field not in tags:
+            cure = suggest(field, tags) if tags else "list it in songs.jsonl, or sort the songs into folders"
+            raise sw.UserError(f"--subset {subset}: no test song of {data} has the field {field!r}; {cure}")
+        if value and value not in tags[field]:
+            raise sw.UserError(
+                f"--subset {subset}: no test song of {data} has that {field}; {suggest(value, tags[field])}"
+            )
+        for each in [value] if value else sorted(tags[field]):
+            subsets[f"{field}={each}"] = [song for song in test if song.name in tags[field][each]]
+    return subsets
+
+
+def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
+    targets = targets_of(options)
+    plain = [songs.read_song(source) for source in targets]  # all of them, so that a bad file stops it before it writes
+    predicted = predicted_ends(sw.Trainer(run.load(build_model(run))), plain, run.settings)
+    for song, target, ends in zip(plain, targets.values(), predicted, strict=True):
+        text = songs.joined(song.lines(), ends)
+        if target is None:
+            print(text)
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_text(text + "\n", encoding="utf-8")
+
+
+def export(run: sw.Run[Settings]) -> sw.Export:
+    example = Songs([Song("", "\n".join("la" * size for size in range(1, 8)))], run.settings).get_batch([0, 0])
+    return sw.Export(
+        run.load(build_model(run)),
+        inputs={"similarities": example.similarities, "features": example.features, "counts": example.counts},
+        outputs=["logits"],
+        dynamic={
+            "similarities": {0: "batch", 2: "lines", 3: "lines"},
+            "features": {0: "batch", 1: "lines"},
+            "counts": {0: "batch"},
+        },
+        documents={"channels.txt": "".join(f"{kind}\n" for kind in run.settings.similarities)},
+    )
+
+
+def build_model(run: sw.Run[Settings]) -> Segmenter:
+    settings = run.settings
+    return Segmenter(
+        len(settings.similarities),
+        LINE_FEATURES * settings.line_features,
+        window=settings.window,
+        filters=settings.filters,
+        hidden=settings.hidden,
+        dropout=settings.dropout,
+    )
+
+
+def _given(data: Path | None) -> Path:
+    if data is None:
+        raise sw.UserError("there are no songs; give --data a folder with a .txt file for each")
+    return data
