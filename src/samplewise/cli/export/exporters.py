@@ -18,6 +18,8 @@ OPSET = 18
 
 def by_tracing(export: Export, example: Trial, path: Path) -> None:
     axes = {name: dict(export.dynamic.get(name, {})) for name in export.inputs}
+    # ONNX has this operator, and the tracer does not know it.
+    torch.onnx.register_custom_op_symbolic("aten::asinh", lambda graph, values: graph.op("Asinh", values), OPSET)
     _export(export, example, path, dynamo=False, dynamic_axes=axes)
 
 
