@@ -1,6 +1,8 @@
 """The whole batch's gradient and sums, the same on every worker."""
 
+import functools
 import math
+import operator
 import struct
 import zlib
 from collections.abc import Sequence
@@ -19,8 +21,6 @@ from samplewise.learners.clipping import partial_norms
 from samplewise.learners.learner import Learner
 from samplewise.parallel.all_reduce import GradientSum
 from samplewise.tensors import read
-
-_AGENDA = struct.Struct("<BI")  # a worker's votes, and the checksum of its layout
 
 
 class Part(NamedTuple):
@@ -68,41 +68,49 @@ class WholeBatch:
             return self._measure(own, own.layout, work, learners, votes)
 
         shared = [p for learner in learners if not learner.is_local(work.clock) for p in learner.parameters]
+        # On a GPU, the sums would cost a second wait; and a local learner's norm has to be exchanged later anyway.
+        sends_sums = self._context.device.type == "cpu" and len(shared) == len(parameters)
         while True:
             own = self._accumulation.split(work, self._terms)
-            layout, votes, descriptions = self._agree(own.layout, votes, shared, work.clock)
+            layout, sums = own.layout, None
+            if workers.count > 1:
+                layout, votes, sums = self._sum(own, votes, work, shared, sends_sums)
             if not layout or layout[0][2] == self._terms:
                 break
             self._terms = layout[0][2]
             _clear(parameters)
             buffers.discard_changes()
-        if workers.count > 1 and shared:
-            self._sum_gradients(shared, descriptions)
         if workers.count > 1 and not keeps_own_buffers(learners, work.clock):
             buffers.sum_changes(workers)
-        return self._measure(own, layout, work, learners, votes)
+        return self._measure(own, layout, work, learners, votes, sums)
 
-    def _agree(self, own: Layout, votes: int, shared: list[Tensor], clock: Clock) -> tuple[Layout, int, list[bytes]]:
-        """Return the layout of the workers that have one, all their votes, and which gradients each holds."""
-        workers = self._context.workers
-        if workers.count == 1:
-            return own, votes, []
-        messages = workers.gather_bytes(_AGENDA.pack(votes, _checksum(own)) + GradientSum.describe(shared))
-        checksums = set()
-        for message in messages:
-            vote, checksum = _AGENDA.unpack_from(message)
-            votes |= vote
-            checksums.add(checksum)
-        checksums.discard(_checksum(()))
-        if checksums - {_checksum(self._layout)}:
-            self._layout, *others = filter(None, workers.gather(own))
-            for other in others:
-                if other != self._layout:
-                    raise different_layouts(self._layout, other, clock)
-        return self._layout if checksums else (), votes, [message[_AGENDA.size :] for message in messages]
+    def _sum(
+        self, own: Accumulated, votes: int, work: Work, shared: list[Tensor], sends_sums: bool
+    ) -> tuple[Layout, int, list[float] | None]:
+        """Sum the gradients. Return the layout of the workers that have one, all votes, and the sums if they came too."""
+        workers, device, expected = self._context.workers, self._context.device, self._layout
+        rows = len(work.micro_batches) if sends_sums and own.layout == expected else 0
+        own_sums = sum_rows(read(own.numbers, device) if rows else [], expected, rows) if sends_sums else []
+        note = struct.Struct(f"<BI{len(own_sums)}d")
+        notes = self._sum_gradients(shared, note.pack(votes, _checksum(own.layout), *own_sums))
+        all_votes, checksums, *columns = zip(*map(note.unpack, notes), strict=True)
+        votes, present = functools.reduce(operator.or_, all_votes), set(checksums) - {_checksum(())}
+        if present <= {_checksum(expected)}:
+            return expected if present else (), votes, list(map(sum, columns)) if sends_sums else None
+        self._layout, *others = filter(None, workers.gather(own.layout))
+        for other in others:
+            if other != self._layout:
+                raise different_layouts(self._layout, other, work.clock)
+        return self._layout, votes, None
 
     def _measure(
-        self, own: Accumulated, layout: Layout, work: Work, learners: Sequence[Learner], votes: int
+        self,
+        own: Accumulated,
+        layout: Layout,
+        work: Work,
+        learners: Sequence[Learner],
+        votes: int,
+        known_sums: list[float] | None = None,
     ) -> Gradient:
         """Read the sums and the gradient norms, which is the step's one wait for the device."""
         context = self._context
@@ -116,7 +124,9 @@ class WholeBatch:
         start = first_norm = len(own.numbers) + len(own.counts)
         norms = [math.hypot(*numbers[start : (start := start + len(piece))]) for piece in pieces]
         all_norms = sum(norms)
-        if context.workers.count > 1:
+        if known_sums is not None:
+            sums = known_sums
+        elif context.workers.count > 1:
             all_norms, *sums = context.workers.sum_numbers([all_norms, *own_sums])
 
         loss_end = 2 + 2 * layout[0][2]

@@ -61,38 +61,48 @@ def average(tensors: Sequence[Tensor], workers: Workers) -> list[Tensor]:
 
 
 class GradientSum:
-    """Replaces each `.grad` by its sum over the workers. One that no worker has stays None."""
+    """Replaces each `.grad` by its sum over the workers. One that no worker has stays None.
+
+    The workers first tell each other which gradients they hold, so that all agree on the buckets. On a small model
+    an exchange costs more than the step, so there the last update's bucket is filled and sent along with that message.
+    """
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
-        self._members: list[int] = []
+        self._dense: list[Tensor] = []
         self._buckets = Buckets([])
 
-    @staticmethod
-    def describe(parameters: Sequence[Tensor]) -> bytes:
-        """Say which gradients this worker holds, so that all can agree on the buckets."""
+    def __call__(self, parameters: Sequence[Tensor], note: bytes) -> list[bytes]:
+        """Sum the gradients, and return every worker's `note`. Those are all of one length."""
+        workers, flat = self._workers, self._buckets.flat
         gradients = [parameter.grad for parameter in parameters]
-        return bytes(_ABSENT if grad is None else _SPARSE if grad.is_sparse else _DENSE for grad in gradients)
+        message = note + bytes(_ABSENT if grad is None else _SPARSE if grad.is_sparse else _DENSE for grad in gradients)
+        rides_along = bool(parameters) and len(flat) == 1 and workers.sends_directly(flat[0])
+        if rides_along:
+            self._fill()
+        messages = workers.gather_bytes_and_sum_(message, flat[0]) if rides_along else workers.gather_bytes(message)
 
-    def __call__(self, parameters: Sequence[Tensor], descriptions: Sequence[bytes]) -> None:
-        kinds = list(map(max, *descriptions))
-        self._sum_dense([p for p, kind in zip(parameters, kinds, strict=True) if kind == _DENSE])
+        kinds = list(map(max, *(each[len(note) :] for each in messages)))
+        dense = [p for p, kind in zip(parameters, kinds, strict=True) if kind == _DENSE]
+        if dense and list(map(id, dense)) != list(map(id, self._dense)):
+            self._dense, self._buckets, rides_along = dense, Buckets(dense), False
+        if dense and not rides_along:
+            self._fill()
+            workers.sum_(self._buckets.flat)
+        for parameter, view in zip(dense, self._buckets.views, strict=False):
+            parameter.grad = view
         for parameter, kind in zip(parameters, kinds, strict=True):
             if kind == _SPARSE:
                 parameter.grad = self._sum_sparse(parameter)
+        return [each[: len(note)] for each in messages]
 
-    def _sum_dense(self, parameters: list[Tensor]) -> None:
-        members = list(map(id, parameters))
-        if members != self._members:
-            self._members, self._buckets = members, Buckets(parameters)
-        for parameter, view in zip(parameters, self._buckets.views, strict=True):
+    def _fill(self) -> None:
+        for parameter, view in zip(self._dense, self._buckets.views, strict=True):
             gradient = parameter.grad
             if gradient is None:
                 view.zero_()
             else:
                 view.copy_(gradient.to_dense() if gradient.is_sparse else gradient)
-            parameter.grad = view
-        self._workers.sum_(self._buckets.flat)
 
     def _sum_sparse(self, parameter: Tensor) -> Tensor:
         """Exchange only the rows that were used, so that the cost does not grow with the table."""

@@ -84,6 +84,14 @@ class Workers:
             parts = self._gather_tensor(torch.frombuffer(bytearray(message), dtype=torch.uint8))
         return [part.numpy().tobytes() for part in parts]
 
+    def gather_bytes_and_sum_(self, message: bytes, flat: Tensor) -> list[bytes]:
+        """Do `gather_bytes` and `sum_` in one exchange, for a tensor that `sends_directly` takes."""
+        header = torch.frombuffer(bytearray(message), dtype=torch.uint8)
+        with self._talking():
+            parts = self._gather_directly(torch.cat([flat.view(torch.uint8), header]))
+            _add_up([part[: flat.nbytes].view(flat.dtype) for part in parts], flat)
+        return [part[flat.nbytes :].numpy().tobytes() for part in parts]
+
     def gather_numbers(self, numbers: Sequence[float]) -> list[tuple[float, ...]]:
         layout = struct.Struct(f"<{len(numbers)}d")
         return [layout.unpack(message) for message in self.gather_bytes(layout.pack(*numbers))]
@@ -103,9 +111,8 @@ class Workers:
         with self._talking():
             pending = []
             for tensor in tensors:
-                if self._is_direct(tensor):
-                    first, second, *others = self._gather_tensor(tensor)
-                    tensor.copy_(sum(others, first + second)) if others else torch.add(first, second, out=tensor)
+                if self.sends_directly(tensor):
+                    _add_up(self._gather_directly(tensor), tensor)
                 else:
                     self.bytes_sent += tensor.nbytes
                     pending.append(dist.all_reduce(tensor, group=self._group(tensor), async_op=True))
@@ -149,17 +156,22 @@ class Workers:
     def _group(self, tensor: Tensor) -> Any:
         return self._hosts if tensor.is_cpu else None
 
-    def _is_direct(self, tensor: Tensor) -> bool:
+    def sends_directly(self, tensor: Tensor) -> bool:
+        """Say whether this tensor goes straight to each peer. It is no collective."""
         small = tensor.nbytes * (self.count - 1) <= _DIRECT_BYTES
         return tensor.is_cpu and small and self.count <= _DIRECT_WORKERS
 
     def _gather_tensor(self, tensor: Tensor) -> list[Tensor]:
+        if self.sends_directly(tensor):
+            return self._gather_directly(tensor)
         self.bytes_sent += tensor.nbytes
         parts = [torch.empty_like(tensor) for _ in range(self.count)]
-        if not self._is_direct(tensor):
-            self._finish([dist.all_gather(parts, tensor, group=self._group(tensor), async_op=True)])
-            return parts
-        parts[self.rank] = tensor
+        self._finish([dist.all_gather(parts, tensor, group=self._group(tensor), async_op=True)])
+        return parts
+
+    def _gather_directly(self, tensor: Tensor) -> list[Tensor]:
+        self.bytes_sent += tensor.nbytes
+        parts = [tensor if rank == self.rank else torch.empty_like(tensor) for rank in range(self.count)]
         peers = [rank for rank in range(self.count) if rank != self.rank]
         pending: list[Any] = [dist.irecv(parts[peer], peer, group=self._hosts) for peer in peers]
         pending += [dist.isend(tensor, peer, group=self._hosts) for peer in peers]
@@ -181,3 +193,12 @@ class Workers:
             ) from error
         finally:
             self.seconds += time.perf_counter() - start
+
+
+def _add_up(parts: Sequence[Tensor], out: Tensor) -> None:
+    """Add in the order of rank, so that all workers get the same bits. `out` may be among the parts."""
+    first, second, *others = parts
+    if others:
+        out.copy_(sum(others, first + second))
+    else:
+        torch.add(first, second, out=out)
