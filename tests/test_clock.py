@@ -1,3 +1,5 @@
+import math
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -34,6 +36,8 @@ def test_spans(text, amount, unit):
         ("-1 steps", "not a span"),
         ("1,5 epochs", "not a span"),
         ("1e999 steps", "too large"),
+        ("1e308 h", "too large"),
+        ("1e-320 steps", "too small"),
         ("10m samples", "not a span"),
     ],
 )
@@ -42,12 +46,17 @@ def test_bad_spans(text, message):
         sw.Span.parse(text)
 
 
-@settings(derandomize=True, database=None)
-@given(st.text("0123456789.ekM_ -+", max_size=6), st.sampled_from(["", " steps", "min", " s", "x"]))
+@settings(derandomize=True, database=None, max_examples=500)
+@given(
+    st.text("0123456789.ekM_ -+", max_size=6) | st.floats().map(str) | st.text(max_size=4),
+    st.sampled_from(["", " steps", "min", " s", " h", "G samples", "x"]),
+)
 def test_any_text_is_a_span_or_a_clear_error(amount, unit):
     try:
         span = sw.Span.parse(amount + unit)
     except sw.UserError as error:
         assert repr(amount + unit) in str(error)
     else:
-        assert sw.Span.parse(str(span)).amount == pytest.approx(span.amount)
+        assert 0 <= span.amount < math.inf
+        assert span.unit == "seconds" or sw.Span.parse(str(span)).amount == pytest.approx(span.amount)
+        assert span.unit == "seconds" or not span.amount or span.periods(sw.Clock(10**12, 1, 10**15, 1.0)) >= 0

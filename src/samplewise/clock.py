@@ -9,10 +9,11 @@ from samplewise.errors import UserError, suggest
 
 # Epochs are fractions, and 0.1 + 0.2 of them must count as 0.3.
 _ROUNDING = 1e-9
+_SMALLEST, _LARGEST = 1e-8, 1e30
 _MULTIPLES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "B": 10**9}
 _SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _SPAN = re.compile(
-    r"((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(?:\s*([kKMGB])(?=\s+\w)|([kM])|)\s*([A-Za-z]*)",
+    r"((?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)(?:\s*([kKMGB])(?=\s+\w)|([kM])|)\s*([A-Za-z]*)",
     re.ASCII,
 )
 
@@ -90,7 +91,7 @@ class Span:
 
 def parse_limits(until: str | Span, name: str = "until") -> tuple[Span, ...]:
     """Read one span, or several joined by "or", of which the first one reached counts."""
-    parts = until.split(" or ") if isinstance(until, str) else [until]
+    parts = re.split(r"\sor\s", until, flags=re.IGNORECASE) if isinstance(until, str) else [until]
     return tuple(Span.parse(part, name) for part in parts)
 
 
@@ -106,8 +107,10 @@ def _parse(text: str, blame: str) -> Span:
         )
     amount = float(match[1]) * _MULTIPLES[match[2] or match[3] or ""]
     word = match[4].lower()
-    if not math.isfinite(amount):
-        raise UserError(f"{blame} is too large; give a finite amount")
+    if amount > _LARGEST:
+        raise UserError(f"{blame} is too large; give an amount up to {_LARGEST:g}")
+    if 0 < amount < _SMALLEST:
+        raise UserError(f"{blame} is too small to count; give an amount from {_SMALLEST:g} up")
     if not word:
         raise UserError(f"{blame} has no unit; write '{text} steps', '{text} samples' or '{text} epochs'")
     singular = word if word == "s" else word.removesuffix("s")

@@ -1,6 +1,8 @@
 """A recipe's settings, from `config.toml` and from flags."""
 
 import dataclasses
+import os
+import re
 import tomllib
 import types
 import typing
@@ -16,21 +18,32 @@ import tyro
 from samplewise.clock import Clock
 from samplewise.engine.recipe import Settings
 from samplewise.errors import UserError, suggest
+from samplewise.formats.paths import spellings
 from samplewise.formats.text import read_text
 
 T = TypeVar("T")
 
 # These change how a run is computed, or how long, and not what it is.
 _MAY_CHANGE = ("until", "batch", "micro_batch", "validate_every", "checkpoint_every", "device", "compile")
+_SLIPS = {
+    r"[\u00a0\u202f]": "replace its no-break spaces with plain ones",
+    r"[\u2018\u2019\u201c\u201d]": "replace its curly quotes with straight ones",
+    r'".*\\': "put a path with backslashes in single quotes",
+    r"=\s*-?\d+,\d+\s*(#|$)": "write a decimal point, and put a list in brackets",
+    r"=\s*(True|False|TRUE|FALSE)\b": "write true and false in lower case",
+}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path, normalize=False)
     try:
-        return tomllib.loads(read_text(path, normalize=False))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(
-            f"{path} is not valid TOML: {error}; write lines such as batch = 64 and until = '3 epochs'"
-        ) from error
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:  # tomllib does not wrap what a huge number or deep nesting raises
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1].strip()[:200] if place else ""
+        usual = "write lines such as batch = 64 and until = '3 epochs'"
+        cure = next((cure for slip, cure in _SLIPS.items() if re.search(slip, line)), usual)
+        raise UserError(f"{path} is not valid TOML: {error}{f' in {line!r}' if line else ''}; {cure}") from error
 
 
 def values_from(table: Mapping[str, Any], kind: type, path: Path) -> dict[str, Any]:
@@ -42,13 +55,17 @@ def values_from(table: Mapping[str, Any], kind: type, path: Path) -> dict[str, A
             continue
         if name in ("run", "workers", "config") and name not in hints:
             raise UserError(f"{path}: {key!r} is no setting of a recipe; pass --{name} on the command line")
+        if isinstance(value, dict):
+            raise UserError(f"{path}: settings are not grouped in sections; remove the line [{key}]")
         if name not in hints:
             raise UserError(f"{path}: there is no setting {key!r}; {suggest(name, hints)}")
         if name in values:
             raise UserError(f"{path}: the setting {name!r} stands twice, in two spellings; remove one")
+        if _holds_paths(hints[name]) and re.search(r"[\x00-\x1f]", "".join(map(str, _items(value)))):
+            raise UserError(f"{path}: {key} = {value!r} holds an escape; put a path with backslashes in single quotes")
         try:
             values[name] = _convert(value, hints[name], path.parent)
-        except TypeError as error:
+        except (TypeError, OverflowError) as error:
             raise UserError(f"{path}: {key} = {value!r} has the wrong type; give {_describe(hints[name])}") from error
     return values
 
@@ -115,6 +132,10 @@ def _holds_paths(hint: Any) -> bool:
     return hint is Path or any(map(_holds_paths, typing.get_args(hint)))
 
 
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.name
@@ -133,26 +154,39 @@ def _convert(value: Any, hint: Any, folder: Path) -> Any:
                 return _convert(value, argument, folder)
             except TypeError:
                 continue
-    elif origin is typing.Literal and value in arguments:
-        return value
+    elif origin is typing.Literal:
+        return _choice(value, {argument: argument for argument in arguments})
     elif origin in (tuple, list) and isinstance(value, list):
         kinds = arguments[:1] * len(value) if origin is list or arguments[-1] is ... else arguments
         if len(kinds) == len(value):
             return origin(_convert(item, kind, folder) for item, kind in zip(value, kinds, strict=True))
-    elif isinstance(hint, type) and issubclass(hint, Enum) and value in list(hint.__members__):
-        return hint[value]
+    elif isinstance(hint, type) and issubclass(hint, Enum):
+        return _choice(value, hint.__members__)
     elif hint is Path and isinstance(value, str):
-        path = Path(value).expanduser()
-        return folder / path if not path.exists() and (folder / path).exists() else path
+        # Unlike Path's methods, these leave an unknown ~user or an overlong name for the reader to report.
+        written = os.path.expanduser(value)  # noqa: PTH111
+        candidates = (root / each for root in (Path(), folder) for each in spellings(written))
+        return next(filter(os.path.exists, candidates), Path(written))
     elif type(value) is hint or (hint is float and type(value) is int):
         return hint(value)
     raise TypeError(hint)
+
+
+def _choice(value: Any, choices: Mapping[Any, Any]) -> Any:
+    """Return the choice that `value` names: exactly, or else in another letter case, or as true for "on"."""
+    words = {str(value).lower(), *(["on" if value else "off"] if isinstance(value, bool) else [])}
+    names = [name for name in choices if name == value] or [name for name in choices if str(name).lower() in words]
+    if len(names) != 1:
+        raise TypeError(value)
+    return choices[names[0]]
 
 
 def _describe(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is typing.Literal:
         return "one of " + ", ".join(map(repr, arguments))
+    if isinstance(hint, type) and issubclass(hint, Enum):
+        return "one of " + ", ".join(map(repr, hint.__members__))
     if origin in (tuple, list):
         return f"a list in brackets, each item {_describe(arguments[0])}"
     if arguments:

@@ -1,25 +1,28 @@
 """NumPy's `.npy` and `.npz` files, never with pickles."""
 
+import errno
+import lzma
 import math
+import shutil
+import tempfile
 import tokenize
 import zipfile
 import zlib
+from io import BufferedIOBase
 from pathlib import Path
+from typing import IO
 
 import numpy as np
+from numpy.lib import format as npy
 
 from samplewise.errors import UserError
 from samplewise.formats.paths import existing
 
+_BLOCK = 1 << 24
+# NumPy parses a header as Python source, and zipfile passes on the errors of its codecs.
 _DAMAGE = (
-    ValueError,
-    EOFError,
-    SyntaxError,
-    NotImplementedError,
-    OverflowError,
-    zipfile.BadZipFile,
-    zlib.error,
-    tokenize.TokenError,
+    *(ValueError, TypeError, EOFError, SyntaxError, RuntimeError, OverflowError, tokenize.TokenError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
 )
 
 
@@ -27,13 +30,13 @@ def read_npy(path: Path) -> np.ndarray:
     """Map a `.npy` file into memory."""
     existing(path)
     try:
-        return np.lib.format.open_memmap(path, mode="r")
+        return npy.open_memmap(path, mode="r")
     except _DAMAGE as error:
         raise UserError(f"{path} is no whole .npy file of numbers ({error}); save it again with np.save") from error
 
 
-def read_npz(path: Path) -> dict[str, np.ndarray]:
-    """Return the arrays of a `.npz` file by name."""
+def read_npz(path: Path, *, mapped: bool = False) -> dict[str, np.ndarray]:
+    """Return the arrays of a `.npz` file by name. If `mapped`, they lie in temporary files, and not in memory."""
     existing(path)
     arrays, place = {}, ""
     try:
@@ -42,17 +45,39 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
                 name = member.filename.removesuffix(".npy")
                 place = f", array {name!r}"
                 with archive.open(member) as file:
-                    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-                    read_header = (
-                        np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-                    )
-                    shape, _, dtype = read_header(file)
-                    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > member.file_size:
-                        raise ValueError(f"its header claims the shape {shape}, which is more than it holds")
-                    file.seek(0)
-                    arrays[name] = np.lib.format.read_array(file, allow_pickle=False)
-    except _DAMAGE as error:
+                    arrays[name] = _unpack(file, mapped)
+    except (*_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: an offset is damaged
+            raise
         raise UserError(
             f"{path}{place}: no whole .npz file of plain arrays ({error}); save it again with np.savez"
         ) from error
     return arrays
+
+
+def read_at_most(file: IO[bytes] | BufferedIOBase, count: int) -> bytearray:
+    """Read in blocks, so that a header's `count` cannot make us allocate more than the file holds."""
+    content = bytearray()
+    while len(content) < count and (block := file.read(min(_BLOCK, count - len(content)))):
+        content += block
+    return content
+
+
+def _unpack(file: IO[bytes], mapped: bool) -> np.ndarray:
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError("it holds Python objects, and loading those could run code")
+    size = math.prod(shape) * dtype.itemsize
+    # Asking for one byte more reaches the member's end, where its checksum is tested.
+    content = _spooled(file) if mapped and size else read_at_most(file, size + 1)
+    if len(content) != size:
+        raise ValueError(f"its header claims the shape {shape}, which is not what it holds")
+    return np.frombuffer(content, dtype).reshape(shape, order="F" if is_fortran else "C")
+
+
+def _spooled(file: IO[bytes]) -> memoryview:
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy)
+        copy.flush()
+        return np.memmap(copy, np.uint8, "r").data if copy.tell() else memoryview(b"")

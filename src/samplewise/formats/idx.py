@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from samplewise.errors import UserError
+from samplewise.formats.arrays import read_at_most
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _MOST_DIMENSIONS = 8
-_BLOCK = 1 << 24
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -38,10 +38,7 @@ def _parse(file: BufferedIOBase, path: Path) -> np.ndarray:
     if 0 in shape:
         raise UserError(f"{path} is empty: its header gives the shape {shape}; check how it was written")
     expected = math.prod(shape) * dtype.itemsize
-    # Read in blocks, so that a header cannot make us allocate more than the file holds.
-    content = bytearray()
-    while len(content) <= expected and (block := file.read(min(_BLOCK, expected + 1 - len(content)))):
-        content += block
+    content = read_at_most(file, expected + 1)
     if len(content) != expected:
         found = f"it is truncated after {len(content):,}" if len(content) < expected else "it holds more"
         raise UserError(

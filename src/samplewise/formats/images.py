@@ -9,6 +9,9 @@ from samplewise.errors import UserError, require
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm"}
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+# A blank PNG of one bit per pixel, the densest of the usual files, stays under this. A small picture may be denser.
+_MOST_PIXELS_PER_BYTE = 10_000
+_SMALL = 4096 * 4096
 
 
 def read_image(path: Path, *, channels: int | None = None, size: tuple[int, int] | None = None) -> np.ndarray:
@@ -19,14 +22,16 @@ def read_image(path: Path, *, channels: int | None = None, size: tuple[int, int]
     pillow, operations = require("PIL.Image", extra="image"), require("PIL.ImageOps", extra="image")
     try:
         with pillow.open(path, formats=_FORMATS) as opened:
+            if opened.width * opened.height > max(_SMALL, _MOST_PIXELS_PER_BYTE * path.stat().st_size):
+                raise ValueError(f"its header claims {opened.height}x{opened.width} pixels, more than it holds")
             picture = _eight_bits(operations.exif_transpose(opened), pillow, path)
+        if picture.has_transparency_data:
+            picture = pillow.alpha_composite(pillow.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        picture = picture.convert("L" if channels == 1 or (channels is None and picture.mode == "L") else "RGB")
     except (OSError, SyntaxError, ValueError, EOFError, pillow.DecompressionBombError) as error:
         if isinstance(error, UserError):
             raise
         raise UserError(f"{path} cannot be read as a picture ({error}); replace or remove it") from error
-    if picture.has_transparency_data:
-        picture = pillow.alpha_composite(pillow.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    picture = picture.convert("L" if channels == 1 or (channels is None and picture.mode == "L") else "RGB")
     if size is not None and picture.size != size[::-1]:
         picture = picture.resize(size[::-1], pillow.Resampling.BILINEAR)
     pixels = np.atleast_3d(np.array(picture)).transpose(2, 0, 1)
@@ -38,9 +43,8 @@ def write_image(path: Path, pixels: np.ndarray) -> None:
     if path.suffix.lower() not in SUFFIXES:
         raise UserError(f"{path} is no name for a picture; end it in .png")
     path.parent.mkdir(parents=True, exist_ok=True)
-    require("PIL.Image", extra="image").fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)).save(
-        path
-    )
+    channels_last = pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)
+    require("PIL.Image", extra="image").fromarray(channels_last).save(path)
 
 
 def _eight_bits(picture: Any, pillow: Any, path: Path) -> Any:

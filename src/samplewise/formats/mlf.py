@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ HEADER = "#!MLF!#"
 _TIME = re.compile(r"[0-9]{1,18}(\.[0-9]*)?([eE]\+?[0-9]{1,2})?")
 _SCORE = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _OCTAL = re.compile(rb"\\([0-3][0-7]{2})")
+_ESCAPED_LETTER = re.compile(r"\\3[0-6][0-7](\\2[0-7]{2})+")
 
 
 class Label(NamedTuple):
@@ -116,14 +118,16 @@ class Matcher:
     """
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
-        self._numbers = {name: number for number, name in enumerate(names)}
+        self._names = [unicodedata.normalize("NFC", name) for name in names]
+        self._numbers = {name: number for number, name in enumerate(self._names)}
         self._by_last_part: dict[str, list[int]] = defaultdict(list)
-        for number, name in enumerate(names):
+        for number, name in enumerate(self._names):
             self._by_last_part[name.rpartition("/")[2]].append(number)
 
     def __call__(self, pattern: str) -> list[int]:
-        pattern = name_of(pattern)
+        # Only escapes that spell a UTF-8 letter are undone: Windows parts its folders with backslashes too.
+        pattern = _ESCAPED_LETTER.sub(lambda match: _unescaped(match[0]), pattern)
+        pattern = unicodedata.normalize("NFC", name_of(pattern))
         if not _has_wildcard(pattern):
             return [self._numbers[pattern]] if pattern in self._numbers else []
         folder, _, last_part = pattern.rpartition("/")

@@ -1,5 +1,6 @@
 """Finding users' files."""
 
+import unicodedata
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -17,6 +18,13 @@ def existing(path: Path | str) -> Path:
     return path
 
 
+def spellings(written: str) -> list[str]:
+    """Return what a path in a text file may be on disk. Windows writes backslashes, and macOS splits off accents."""
+    slashed = written.replace("\\", "/")
+    composed, decomposed = unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)
+    return list(dict.fromkeys([written, slashed, composed, decomposed]))
+
+
 def entries(folder: Path) -> list[Path]:
     """Return what a folder holds, by name, without hidden files and what file managers leave behind."""
     return sorted(
@@ -31,6 +39,9 @@ def child(folder: Path, *names: str) -> Path | None:
 
 
 def files_under(folder: Path) -> list[Path]:
+    """Return the files at any depth. A link to a folder is followed, unless the walk came through that folder."""
+    if folder.is_symlink() and folder.resolve() in (parent.resolve() for parent in folder.absolute().parents):
+        return []
     return [file for path in entries(folder) for file in (files_under(path) if path.is_dir() else [path])]
 
 

@@ -149,7 +149,9 @@ def is_kaldi(features: Path) -> bool:
     """Tell Kaldi's lists and archives from HTK's lists and feature files."""
     if features.suffix.lower() == ".scp":
         first_line = next(listed_lines(features), ("", ""))[1]
-        return bool(_KALDI_LINE.fullmatch(first_line)) or (len(first_line.split()) > 1 and features.stem == "feats")
+        return bool(_KALDI_LINE.fullmatch(first_line)) or (
+            len(first_line.split()) > 1 and features.stem.lower() == "feats"
+        )
     with existing(features).open("rb") as file:
         # An HTK header begins with a count whose highest or lowest bytes are zero.
         head = file.read(4)

@@ -51,7 +51,9 @@ def find_parts(data: Path) -> dict[str, Path]:
 
 def has_lists(folder: Path) -> bool:
     """Say whether a folder holds an scp or Kaldi features, itself or one level down."""
-    return any(any(folder.glob(pattern)) for pattern in ("*.scp", "feats.ark", "*/feats.scp", "*/feats.ark"))
+    return bool(_kaldi_features(folder)) or any(
+        _kaldi_features(path) if path.is_dir() else path.suffix.lower() == ".scp" for path in entries(folder)
+    )
 
 
 def files_around(features: Path, data: Path | None = None) -> PartFiles:
@@ -61,7 +63,7 @@ def files_around(features: Path, data: Path | None = None) -> PartFiles:
         if "whole" not in parts:
             raise UserError(f"{features} holds several parts; name one of {', '.join(map(str, parts.values()))}")
         features = parts["whole"]
-    folder, stem = features.parent, features.stem
+    folder, stem = features.parent, features.stem.lower()
     labels = child(folder, f"{stem}.mlf") or _only(folder, ".mlf")
     utt2spk = child(folder, f"{stem}.utt2spk", "utt2spk")
     return PartFiles(
@@ -87,7 +89,9 @@ def _kaldi_features(folder: Path) -> Path | None:
 
 def _kaldi_targets(folder: Path) -> tuple[Path, ...]:
     files = entries(folder)
-    found: Iterable[list[Path]] = ([file for file in files if re.fullmatch(name, file.name)] for name in _KALDI_TARGETS)
+    found: Iterable[list[Path]] = (
+        [file for file in files if re.fullmatch(name, file.name.lower())] for name in _KALDI_TARGETS
+    )
     return tuple(next(filter(None, found), []))
 
 

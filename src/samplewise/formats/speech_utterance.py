@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from samplewise.errors import UserError
+from samplewise.formats.paths import spellings
 from samplewise.formats.text import read_lines
 
 TEN_MILLISECONDS = 100_000
@@ -74,8 +75,7 @@ class PathFinder:
 
     def __call__(self, written: str, place: str) -> Path:
         if written not in self._found:
-            spellings = dict.fromkeys([written, written.replace("\\", "/")])
-            candidates = (folder / spelling for folder in self._folders for spelling in spellings)
+            candidates = (folder / spelling for folder in self._folders for spelling in spellings(written))
             # Unlike Path.is_file, this takes a name that is too long for a missing one.
             found = next(filter(os.path.isfile, candidates), None)
             if found is None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samplewise.errors import UserError, suggest
+from samplewise.formats import paths
 from samplewise.formats.text import read_lines
 from samplewise.formats.videos import SUFFIXES
 
@@ -133,10 +134,8 @@ def _entry(cells: list[str], layout: _Layout, folder: Path) -> tuple[str, Video]
 def _local_file(name: str, folder: Path) -> Path:
     if _ADDRESS.match(name):
         raise UserError(f"{name} is an address, and only local files are read; download it, and list the file")
-    # Windows writes backslashes, and macOS may store accents apart from their letters.
-    forms = (unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))
     try:
-        found = next((folder / each for each in (name, *forms) if (folder / each).is_file()), None)
+        found = next((folder / each for each in paths.spellings(name) if (folder / each).is_file()), None)
     except OSError as error:
         raise UserError(f"{name:.100} cannot be looked up ({error.strerror}); correct the path") from error
     if found is None:

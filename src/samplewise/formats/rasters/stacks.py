@@ -1,12 +1,5 @@
 """A series as arrays of shape [time, height, width], read a frame at a time so that none has to fit in memory."""
 
-import errno
-import math
-import shutil
-import tempfile
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Iterator
 from datetime import date
 from functools import partial
@@ -15,18 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from samplewise.errors import UserError, suggest
-from samplewise.formats.arrays import read_npy
+from samplewise.formats.arrays import read_npy, read_npz
 from samplewise.formats.geotiff import Raster
 from samplewise.formats.rasters.layers import Layers, Reading, role_of
 
 _DATE_NAMES = ("date", "dates", "time", "times")
-_DAMAGE = (ValueError, EOFError, SyntaxError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
 
 def stack_layers(source: Path, files: list[Path], reading: Reading) -> Layers:
     """`files` is one `.npz` file, or `.npy` files that are named as its arrays would be."""
     is_archive = files[0].suffix.lower() == ".npz"
-    arrays = _map_npz(files[0]) if is_archive else {file.stem: read_npy(file) for file in files}
+    arrays = read_npz(files[0], mapped=True) if is_archive else {file.stem: read_npy(file) for file in files}
     stacks = {name: stack for name, array in arrays.items() if (stack := _as_stack(array)) is not None}
     if not stacks:
         shapes = ", ".join(f"{name} {list(array.shape)} of {array.dtype}" for name, array in arrays.items())
@@ -78,34 +70,3 @@ def _dates(array: np.ndarray, frames: int, source: Path) -> list[date]:
         except ValueError as error:
             raise UserError(f"{source}: the date of frame {number} is {text!r}; write it as in 2021-03-06") from error
     return dates
-
-
-def _map_npz(path: Path) -> dict[str, np.ndarray]:
-    """Unpack each array into a temporary file, and map it."""
-    arrays: dict[str, np.ndarray] = {}
-    place = ""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            for member in archive.infolist():
-                name = member.filename.removesuffix(".npy")
-                place = f", array {name!r}"
-                with archive.open(member) as packed, tempfile.TemporaryFile() as file:
-                    npy = np.lib.format
-                    is_first_version = npy.read_magic(packed) == (1, 0)
-                    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-                    shape, is_fortran, dtype = read_header(packed)
-                    if dtype.hasobject:
-                        raise ValueError("it holds Python objects, and loading those could run code")
-                    shutil.copyfileobj(packed, file)
-                    if math.prod(shape) * dtype.itemsize > file.tell():
-                        raise ValueError(f"its header claims the shape {shape}, which is more than it holds")
-                    if file.tell():
-                        file.flush()
-                        arrays[name] = np.memmap(file, dtype, "r", shape=shape, order="F" if is_fortran else "C")
-    except (*_DAMAGE, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: an offset is damaged
-            raise
-        raise UserError(
-            f"{path}{place}: no whole .npz file of plain arrays ({error}); save it again with np.savez"
-        ) from error
-    return arrays
