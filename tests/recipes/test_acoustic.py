@@ -10,9 +10,9 @@ from torch import nn
 from samplewise.formats import htk, kaldi
 from samplewise.recipes.speech.layers import Recurrent
 from tests.formats.speech_files import both_forms, htk_bytes, kaldi_folder, read_matrices, saved, speech, write_targets
+from tests.recipes.tiny.acoustic import SMALL
 from tests.support import assert_same, assert_same_bits, cli, logged, weights_of
 
-SMALL = ("--layers", 1, "--width", 16, "--context", 1, "--lr", 0.03, "--schedule", "6 epochs")
 TEST = speech(9, seed=1)
 
 

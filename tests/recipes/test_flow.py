@@ -8,9 +8,8 @@ from PIL import Image
 
 from samplewise.recipes.flow import Settings, split
 from samplewise.recipes.flow.model import Flow
+from tests.recipes.tiny.flow import SMALL, two_clusters, write
 from tests.support import assert_same, assert_same_bits, cli, logged, shared, weights_of
-
-SMALL = ("--layers", 2, "--hidden", 8, "--batch", 32, "--schedule", "100 steps", "--lr", 0.02, "--average", "5 steps")
 
 
 def bent_flow(columns, layers=4):
@@ -21,16 +20,6 @@ def bent_flow(columns, layers=4):
     for parameter in flow.parameters():
         parameter.normal_(0, 0.3)
     return flow
-
-
-def two_clusters(count, seed=0):
-    random = np.random.default_rng(seed)
-    return random.choice([-1, 1], (count, 1)) * [5, 0] + random.normal([0, 1000], [1, 20], (count, 2))
-
-
-def write(path, rows, header="length,wait"):
-    np.savetxt(path, rows, delimiter=",", header=header, comments="")
-    return path
 
 
 def train(data, run, *options, status=0):

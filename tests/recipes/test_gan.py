@@ -7,26 +7,13 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from samplewise.recipes.gan.samples import grid, sliced_distance
+from tests.recipes.tiny.gan import SMALL, bars, write_bars
 from tests.support import assert_same_bits, cli, logged, weights_of
-
-SMALL = ("--hidden", 16, "--channels", 4, 8, "--noise", 4, "--batch", 16, "--average", "5 steps")
-
-
-def bars(count, seed=0):
-    """Images of 6x7 pixels, with a bright bar at the top or at the bottom."""
-    labels = np.arange(count) % 2
-    images = np.random.default_rng(seed).integers(0, 40, (count, 6, 7), dtype=np.uint8)
-    images[labels == 0, :2] += 200
-    images[labels == 1, 4:] += 200
-    return images, labels
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    path = tmp_path_factory.mktemp("data") / "bars.npz"
-    (x_train, y_train), (x_test, y_test) = bars(200), bars(40, seed=1)
-    np.savez(path, x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
-    return path
+    return write_bars(tmp_path_factory.mktemp("data") / "bars.npz")
 
 
 @pytest.fixture(scope="module")

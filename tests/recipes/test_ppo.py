@@ -12,16 +12,13 @@ from samplewise.recipes.ppo.agent import Agent, RunningScale
 from samplewise.recipes.ppo.environment import DEFAULT_EPISODE_LIMIT, Environment
 from samplewise.recipes.ppo.rollouts import Rollout
 from samplewise.recipes.ppo.training import estimate_advantages, objective
+from tests.recipes.tiny import ppo as tiny
 from tests.support import assert_same_bits, cli, logged, weights_of
 
 gymnasium = pytest.importorskip("gymnasium")
 spaces = gymnasium.spaces
 
-# Episodes outlast a rollout, so every checkpoint falls inside some; the last batch and micro-batch are short.
-SMALL = (
-    *("--envs", 3, "--horizon", 20, "--passes", 2, "--batch", 32, "--hidden", 16, "--episode-limit", 30),
-    *("--validate-every", "2 epochs", "--validation-episodes", 2, "--episodes", 3),
-)
+SMALL = (*tiny.SMALL, "--validate-every", "2 epochs")
 PENDULUM = ("--env", "Pendulum-v1", "--micro-batch", 16)
 
 

@@ -9,9 +9,9 @@ import torch
 from samplewise.recipes.speech.layers import pool_statistics
 from samplewise.recipes.speech_speaker import cosine_trials, equal_error_rate
 from tests.formats.speech_files import both_forms, kaldi_folder, read_matrices, saved, speech
+from tests.recipes.tiny.speech_speaker import SMALL
 from tests.support import assert_same_bits, cli, logged, weights_of
 
-SMALL = ("--layers", 1, "--width", 16, "--embedding", 8, "--batch", 5, "--lr", 0.03, "--schedule", "8 epochs")
 TEST = speech(9, seed=1)
 
 
