@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint wheel bench
 
 demo: $(VENV)/.base
 	$(BIN)/samplewise train image --run runs/demo
@@ -18,6 +18,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+wheel:
+	PYTHON=$(PYTHON) bash tests/wheel.sh
+
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
@@ -29,7 +32,7 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[all,dev]"
+	$(INSTALL) ".[all,examples,dev]"
 	touch $@ $(VENV)/.base
 
 $(VENV)/.bench: pyproject.toml constraints.txt | $(BIN)/python

@@ -2,9 +2,11 @@
 
 import difflib
 import importlib
+import shlex
 import signal
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 
@@ -53,5 +55,16 @@ def require(module: str, *, extra: str) -> Any:
     except ImportError as error:
         raise UserError(
             f"this needs {module}, which cannot be imported ({error}); "
-            f"install the {extra!r} extra: pip install '.[{extra}]' in the samplewise checkout"
+            f"install the {extra!r} extra: pip install {_packages_in(extra)}"
         ) from error
+
+
+def _packages_in(extra: str) -> str:
+    """Name the packages themselves, since one who installed a wheel or a git URL has no checkout."""
+    from importlib import metadata  # slow to import, and seldom needed
+
+    with suppress(metadata.PackageNotFoundError):
+        listed = [each.partition(";") for each in metadata.requires("samplewise") or ()]
+        if packages := [shlex.quote(package.strip()) for package, _, marker in listed if repr(extra) in marker]:
+            return " ".join(packages)
+    return f"'.[{extra}]' in the samplewise checkout"
