@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from samplewise.checking import check
     from samplewise.clock import Clock, Span
     from samplewise.data.batches import Batches
     from samplewise.data.examples import pad
@@ -63,6 +64,7 @@ __all__ = [
     "Trainer",
     "UserError",
     "Value",
+    "check",
     "constant",
     "cosine",
     "derived",
@@ -105,6 +107,7 @@ _MODULES = (
     "engine.phase",
     "engine.recipe",
     "engine.trainer",
+    "checking",
 )
 
 if not TYPE_CHECKING:

@@ -25,11 +25,7 @@ def train(target: str, folder: Path | None, config_file: Path | None, flags: lis
     recipe = load_recipe(target)
     name = str(Path(target).resolve()) if target.endswith(".py") else target
     folder = folder or Path("runs", Path(target).stem)
-    given: dict[str, Any] = {}
-    if config_file is not None:
-        table = config.read_toml(config_file)
-        _check_recipe(table.get("recipe", name), name, config_file)
-        given = config.values_from(table, recipe.Settings, config_file)
+    given = values_in(config_file, name, recipe)
 
     def settings_over(saved: dict[str, Any]) -> Any:
         return config.parse_flags(recipe.Settings, saved | given, flags, f"samplewise train {target}")
@@ -95,6 +91,14 @@ def export(folder: Path, recipe_file: str | None, out: Path | None, flags: list[
         raise UserError(f"{recipe.__file__}: export(run) returned a {type(returned).__name__}; return an sw.Export")
     print(*write_export(returned, out or folder / "export"), sep="\n")
     return 0
+
+
+def values_in(config_file: Path | None, name: str, recipe: ModuleType) -> dict[str, Any]:
+    if config_file is None:
+        return {}
+    table = config.read_toml(config_file)
+    _check_recipe(table.get("recipe", name), name, config_file)
+    return config.values_from(table, recipe.Settings, config_file)
 
 
 def _saved_values(folder: Path, name: str, recipe: ModuleType) -> dict[str, Any]:

@@ -87,7 +87,7 @@ class WholeBatch:
     def _sum(
         self, own: Accumulated, votes: int, work: Work, shared: list[Tensor], sends_sums: bool
     ) -> tuple[Layout, int, list[float] | None]:
-        """Sum the gradients. Return the layout of the workers that have one, all votes, and the sums if they came too."""
+        """Sum the gradients. Return the busy workers' layout, all votes, and the sums if they came along."""
         workers, device, expected = self._context.workers, self._context.device, self._layout
         rows = len(work.micro_batches) if sends_sums and own.layout == expected else 0
         own_sums = sum_rows(read(own.numbers, device) if rows else [], expected, rows) if sends_sums else []

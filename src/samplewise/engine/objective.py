@@ -55,7 +55,7 @@ class Objective:
         self.declared_counts: Callable[[Any], Sequence[Number]] | None = getattr(function, "declared_counts", None)
         self.formulas: dict[str, Callable[..., float]] = {}
         """The function of each derived metric that this worker has seen."""
-        self._function = precision.autocast(torch.compile(function) if compile else function)
+        self.function = precision.autocast(torch.compile(function) if compile else function)
         self._model = model
 
     def __call__(self, micro_batch: MicroBatch, clock: Clock, state: Any = None) -> Output:
@@ -65,7 +65,7 @@ class Objective:
         extras: dict[str, Any] = {"clock": clock} if self.takes_clock else {}
         if self.takes_state:
             extras["state"] = state
-        return self._function(self._model, micro_batch.data, **extras)
+        return self.function(self._model, micro_batch.data, **extras)
 
     def read(self, returned: Any, examples: int) -> Output:
         values = returned if isinstance(returned, Mapping) else {"loss": returned}

@@ -111,6 +111,7 @@ class Run(Generic[S]):
         self.facts: dict[str, Any] = self.workers.from_leader(self._read_facts) if resumes else {}
         """What `remember` has stored."""
         self._documents = dict(documents or {})
+        self._new_trainer: Callable[..., Trainer] = Trainer  # `samplewise check` puts its own here
 
     def remember(self, **facts: Any) -> None:
         """Keep JSON data that evaluation and prediction need, such as class names or a vocabulary.
@@ -146,7 +147,7 @@ class Run(Generic[S]):
         """Return the `Trainer` of this run, resumed if the folder holds a checkpoint. Call `remember` first."""
         settings = self.settings
         compile: Any = {"off": False, "on": True, "graphs": "graphs"}[settings.compile]
-        trainer = Trainer(
+        trainer = self._new_trainer(
             model,
             objective,
             learner,

@@ -1,0 +1,40 @@
+"""`check`: a recipe's own `train`, cut down to a few steps, under each of the conditions that the promises name."""
+
+import dataclasses
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from samplewise.checking import STEPS
+from samplewise.checking.feeds import micro_size_for
+from samplewise.checking.processes import examine
+from samplewise.checking.trial import Trial, TrialTrainer
+from samplewise.cli import config
+from samplewise.cli.commands import values_in
+from samplewise.cli.loading import load_recipe, part_of
+from samplewise.engine.recipe import Run
+
+
+def check(target: str, config_file: Path | None, flags: list[str]) -> int:
+    recipe = load_recipe(target)
+    given = values_in(config_file, target, recipe)
+    config.parse_flags(recipe.Settings, given, flags, f"samplewise check {target}")  # a mistake costs no wait
+    print(f"checking {target}", file=sys.stderr)
+    verdict = examine(partial(_train, target, given, flags), STEPS)
+    print(verdict)
+    return 0 if verdict else 1
+
+
+def _train(target: str, given: dict[str, Any], flags: list[str], trial: Trial) -> None:
+    recipe = load_recipe(target)
+    settings = config.parse_flags(recipe.Settings, given, flags, f"samplewise check {target}")
+    # A recipe with a loop of its own cuts its batches by this setting.
+    micro_batch = min(settings.micro_batch or settings.batch, micro_size_for(settings.batch))
+    settings = dataclasses.replace(
+        settings, device="cpu", until=f"{trial.steps} steps", micro_batch=micro_batch if trial.cut == "split" else None
+    )
+    folder = trial.scratch / "recipe"
+    run = Run(settings, folder, resumes=False, given=[*given, *config.names_in(flags)])
+    run._new_trainer = partial(TrialTrainer, trial)
+    part_of(recipe, "train", "a function train(run)")(run)
