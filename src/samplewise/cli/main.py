@@ -1,6 +1,7 @@
 """`samplewise`: the commands, and how a mistake ends."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -31,6 +32,8 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status: 2 for a user's mistake, 1 for a run that failed."""
     launch.announce_worker()
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # results are text in any language
     with warnings.catch_warnings():
         warnings.showwarning = _plain_warnings(warnings.showwarning)
         warnings.simplefilter("always", SamplewiseWarning)

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -50,8 +51,13 @@ def _quiet() -> Iterator[None]:
     """The exporters warn of all that might go wrong. Verification finds what did."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
+    output = os.dup(1)
     try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)  # a failing tracer prints its whole graph, from C++
         with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             yield
     finally:
+        os.dup2(output, 1)
+        os.close(output)
         logging.disable(disabled)
