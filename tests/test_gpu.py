@@ -1,5 +1,7 @@
 """The CUDA path."""
 
+import json
+import math
 import warnings
 
 import pytest
@@ -7,10 +9,12 @@ import torch
 from torch import nn
 
 import samplewise as sw
+from samplewise.recipes import CATALOG
 from tests import problems
 from tests.learners.test_learner import FUSED, against_stock
 from tests.parallel import scenarios
 from tests.problems import PAD, mlp, regression, sgd, squared_error
+from tests.recipes import tiny
 from tests.support import assert_same, assert_same_bits, cli, on_workers, weights_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -110,3 +114,21 @@ def test_an_objective_that_cannot_be_captured_is_explained():
     script = sw.Batches(regression()[0], 37)
     with pytest.raises(sw.UserError, match="cannot capture"):
         trainer.fit(script, until="9 steps")
+
+
+@pytest.mark.parametrize("name", CATALOG)
+def test_every_recipe(name, tmp_path):
+    flags, inputs = tiny.make(name, tmp_path / "data")
+    run = tmp_path / "run"
+    for steps in (6, 12):
+        assert "on cuda" in cli("train", name, *flags, "--run", run, "--until", f"{steps} steps").err
+    assert all(map(math.isfinite, json.loads(cli("eval", run, "--json").out).values()))
+    cli("predict", run, *inputs)
+    cli("export", run)
+
+
+def test_a_model_that_has_trained_on_the_gpu_can_be_checked():
+    model, batches = mlp(), sw.Batches(regression(), 16)
+    learner = sw.Learner(torch.optim.Adam(model.parameters()))
+    sw.Trainer(model, squared_error, learner, device="cuda").fit(batches, until="3 steps")
+    assert sw.check(model, squared_error, batches, learner)
