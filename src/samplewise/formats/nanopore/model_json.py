@@ -31,7 +31,7 @@ def read_model_json(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid JSON ({error}); give the model.json that Chiron wrote") from error
     if not isinstance(table, dict):
         raise UserError(f"{path} holds no JSON object; give the model.json that Chiron wrote")
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= {f"{key}.{name}": each for name, each in value.items()} if isinstance(value, dict) else {key: value}
     checked = {key: _checked(path, key, value) for key, value in flat.items()}

@@ -14,6 +14,7 @@ from samplewise.formats.text import read_lines
 FASTA_SUFFIXES = (".fasta", ".fa", ".fna")
 _CODES = np.zeros(256, np.uint8)
 _CODES[list(b"ACGTUacgtu")] = [1, 2, 3, 4, 4] * 2
+_COMPLEMENTS = np.array([0, 4, 3, 2, 1], np.uint8)
 _PHRED_OFFSET = 33
 
 
@@ -27,7 +28,7 @@ def encode(letters: str) -> np.ndarray:
 
 
 def spell(bases: np.ndarray, *, rna: bool = False) -> str:
-    return np.frombuffer(b"NACGU" if rna else b"NACGT", np.uint8)[bases].tobytes().decode()
+    return np.frombuffer(b"NACGU" if rna else b"NACGT", np.uint8).take(bases).tobytes().decode()
 
 
 def reverse_complement(bases: np.ndarray) -> np.ndarray:
@@ -36,7 +37,7 @@ def reverse_complement(bases: np.ndarray) -> np.ndarray:
     >>> spell(reverse_complement(encode("AACGN")))
     'NCGTT'
     """
-    return (5 - bases[::-1]) % 5
+    return _COMPLEMENTS.take(bases[::-1])
 
 
 def kmer_numbers(bases: np.ndarray, k: int) -> np.ndarray:

@@ -51,7 +51,7 @@ class Caller:
 
     model: Network
     beam: int
-    window: int = 2000
+    window: int = 1800
     overlap: int = 120
     batch: int = 32
 

@@ -55,4 +55,5 @@ def orthogonalise(matrices: Tensor) -> Tensor:
             gram = factors[-1] @ gram @ factors[-1]
         factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
         factors[-1].diagonal(dim1=1, dim2=2).add_(a)
-    return reduce(torch.matmul, reversed(factors)) @ matrices / bound.sqrt()
+    orthogonal: Tensor = reduce(torch.matmul, reversed(factors)) @ matrices / bound.sqrt()
+    return orthogonal

@@ -11,26 +11,27 @@ import samplewise as sw
 CLASSES = 5
 _CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}
 _LARGEST_SAMPLE = 5.0
+_FIRST_CHANNELS = 16
 
 
 class Network(nn.Module):
-    """Neither network depends on the length of its input, but both see any padding."""
+    """`body` works on [steps, batch, features], and each of its steps gives one frame or several."""
 
-    def __init__(self, stride: int, front: nn.Module, body: nn.Module, features: int) -> None:
+    def __init__(self, front: nn.Module, body: nn.Module, features: int, *, stride: int, frames_per_step: int) -> None:
         super().__init__()
         self.stride = stride
-        """Samples per frame. A signal has samples / stride frames, rounded up."""
-        self.front, self.body, self.head = front, body, nn.Linear(features, CLASSES)
+        """Samples per frame. A signal has at least samples / stride frames."""
+        self.front, self.body, self.head = front, body, nn.Linear(features, frames_per_step * CLASSES)
 
     def forward(self, signal: Tensor) -> Tensor:
         # An open pore, at the start of a read, lies far outside all that training has seen.
         features = self.front(signal.clamp(-_LARGEST_SAMPLE, _LARGEST_SAMPLE)[:, None])
-        logits: Tensor = self.head(self.body(features.permute(2, 0, 1).contiguous()))  # [frames, batch, 5]
-        return logits.transpose(0, 1).to(signal.dtype).log_softmax(-1)
+        logits: Tensor = self.head(self.body(features.permute(2, 0, 1).contiguous())).transpose(0, 1)
+        return logits.reshape(signal.shape[0], -1, CLASSES).to(signal.dtype).log_softmax(-1)
 
 
 class OneWay(nn.Module):
-    """A residual recurrent layer on [frames, batch, features]. Layers that alternate see both sides at half the cost."""
+    """Recurrent layers that alternate in direction see both sides, at half the cost of bidirectional ones."""
 
     def __init__(self, cell: str, width: int, *, backwards: bool) -> None:
         super().__init__()
@@ -38,8 +39,8 @@ class OneWay(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         normed = self.norm(features)
-        change: Tensor = self.cell(normed.flip(0))[0].flip(0) if self.backwards else self.cell(normed)[0]
-        return features + change
+        outputs: Tensor = self.cell(normed.flip(0))[0].flip(0) if self.backwards else self.cell(normed)[0]
+        return outputs
 
 
 class Local(nn.Module):
@@ -86,10 +87,12 @@ def build_model(run: sw.Run[Any]) -> Network:
 
 
 def _fast(settings: Any) -> Network:
-    stride, width = settings.stride, settings.width
+    """CTC wants about three frames to a base, and the recurrent layers do with half as many steps."""
+    stride, channels, width = settings.stride, settings.channels, settings.width
     convolutions = [
-        nn.Conv1d(1, settings.channels, 5, padding=2),
-        nn.Conv1d(settings.channels, width, 2 * stride + 1, stride, padding=stride),
+        nn.Conv1d(1, _FIRST_CHANNELS, 5, padding=2),
+        nn.Conv1d(_FIRST_CHANNELS, channels, 2 * stride + 1, stride, padding=stride),
+        nn.Conv1d(channels, width, 3, stride=2, padding=1),
     ]
     for convolution in convolutions:
         nn.init.kaiming_normal_(convolution.weight)
@@ -98,13 +101,13 @@ def _fast(settings: Any) -> Network:
         Local(width) if settings.cell == "none" else OneWay(settings.cell, width, backwards=number % 2 == 0)
         for number in range(settings.layers)
     ]
-    return Network(stride, front, nn.Sequential(*layers, nn.LayerNorm(width)), width)
+    return Network(front, nn.Sequential(*layers, nn.LayerNorm(width)), width, stride=stride, frames_per_step=2)
 
 
 def _chiron(settings: Any) -> Network:
     channels = settings.channels
     front = nn.Sequential(Residual(1, channels, settings.stride), *(Residual(channels, channels, 1) for _ in range(2)))
     if settings.cell == "none":
-        return Network(settings.stride, front, nn.Identity(), channels)
+        return Network(front, nn.Identity(), channels, stride=settings.stride, frames_per_step=1)
     body = BothWays(settings.cell, channels, settings.width, settings.layers)
-    return Network(settings.stride, front, body, 2 * settings.width)
+    return Network(front, body, 2 * settings.width, stride=settings.stride, frames_per_step=1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from samplewise.errors import require
+from samplewise.formats.nanopore.sequences import spell
 
 _QUALITIES = 64
 
@@ -62,4 +63,4 @@ class Scores:
 
 
 def _bytes(bases: np.ndarray) -> bytes:
-    return (bases + ord("0")).astype(np.uint8).tobytes()
+    return spell(bases).encode()

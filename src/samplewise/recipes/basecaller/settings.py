@@ -12,13 +12,14 @@ _PRESETS: dict[str | None, dict[str, Any]] = {
         "cell": "lstm",
         "layers": 4,
         "width": 128,
-        "channels": 16,
-        "stride": 4,
-        "window": 512,
+        "channels": 64,
+        "stride": 3,
+        "window": 384,
         "batch": 32,
         "optimizer": "muon",
         "decay": "linear",
-        "schedule": "10000 steps",
+        "schedule": "15000 steps",
+        "clip": 50.0,
         "focal_gamma": 0.0,
     },
     "chiron": {
@@ -36,9 +37,9 @@ _PRESETS: dict[str | None, dict[str, Any]] = {
         "simulated": 0.0,
     },
 }
-_RATES: dict[str | None, float] = {"muon": 4e-3, "adam": 4e-3, "rmsprop": 1e-3, "sgd": 1e-3, "momentum": 1e-4}
+_RATES: dict[str | None, float] = {"muon": 5e-3, "adam": 4e-3, "rmsprop": 1e-3, "sgd": 1e-3, "momentum": 1e-4}
 _FROM_JSON = ("cell", "layers", "width", "optimizer", "focal_gamma")
-SIMULATED = 0.75
+SIMULATED = 0.85
 _BEAM = 5
 _WIDEST_BEAM = 128
 
@@ -66,7 +67,7 @@ class Settings(sw.Settings):
     channels: int | None = None
     """Channels of the convolutions."""
     stride: int | None = None
-    """Samples per frame. There should be about two frames to a base."""
+    """Samples per frame. There should be about three frames to a base."""
     window: int | None = None
     """Samples per training window. Bonito's chunks keep their own length."""
     batch: int | None = None  # type: ignore[assignment]
@@ -78,7 +79,7 @@ class Settings(sw.Settings):
     lr: float | None = None
     """The peak rate. By default, one that suits the optimizer."""
     clip: float | None = None
-    """The most that the gradient's norm may be. By default it is not clipped."""
+    """The most that the gradient's norm may be. By default 50, and for Chiron's preset no limit."""
     clip_by: Literal["global", "tensor"] = "global"
     """Whether that is the norm of the whole gradient, or of each tensor, as in Chiron."""
     schedule: str | None = None
@@ -88,7 +89,7 @@ class Settings(sw.Settings):
     drops: tuple[float, ...] = (0.66, 0.83)
     """The shares of the schedule at which --decay steps lowers the rate."""
     simulated: float | None = None
-    """The share of windows that are simulated; 1 pre-trains. By default 0.75, given a genome and a pore model."""
+    """The share of windows that are simulated; 1 pre-trains. By default 0.85, given a genome and a pore model."""
     genome: Path | None = None
     """The FASTA file that the simulator draws from. By default, the one in the data's reference folder."""
     pore_model: Path | None = None
@@ -140,7 +141,7 @@ class PredictOptions(sw.PredictOptions):
     """The beam width. 1 is greedy."""
     rna: bool = False
     """Reverse the calls and write U for T, which a model trained with --rna always does."""
-    window: int = 2000
+    window: int = 1800
     """Samples per window."""
     overlap: int = 120
     """Samples that a window shares with the next."""

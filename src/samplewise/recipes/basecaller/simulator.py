@@ -21,10 +21,12 @@ from samplewise.recipes.basecaller.windows import Window, Windows, cut, normalis
 
 PIECE = 3
 """Bases in a row that are borrowed from one place."""
+_CANDIDATES = 3
+_PACE_BASES = 41
 _MOST_LENT = 2_000_000
 _LEAST_CORRELATION = 0.7
 # In units of the normalised signal, as measured on R9.4 reads.
-_GAIN_SPREAD, _SHIFT_SPREAD, _LEVEL_NOISE, _SAMPLE_NOISE = 0.045, 0.045, 0.1, 0.15
+_GAIN_SPREAD, _SHIFT_SPREAD, _LEVEL_NOISE, _SAMPLE_NOISE = 0.05, 0.05, 0.1, 0.12
 
 
 class Synthetic:
@@ -48,7 +50,8 @@ class Synthetic:
 class Borrowed:
     """Each `PIECE` k-mers take the samples of a place in a real read whose bases agree for as long as any do.
 
-    The table makes up the difference where the k-mers are not the same.
+    The table makes up the difference where the k-mers are not the same. A strand keeps its pace for a while, so of a
+    few such places, the one is taken whose pace is nearest to that drawn for the window.
     """
 
     def __init__(self, levels: np.ndarray, k: int, reads: Sequence[LabelledRead], table: Path) -> None:
@@ -59,17 +62,21 @@ class Borrowed:
                 f"{table} does not describe these reads: its levels correlate with their signal at {correlation:.2f}; "
                 "give the --pore-model of their chemistry, or --simulated 0"
             )
-        residuals, dwells, contexts, places, lent = [], [], [], [], 0
+        residuals, scales, dwells, contexts, places, lent = [], [], [], [], [], 0
         for read in reads:
             signal, lengths = _of_kmers(read, k, self.centre)
             expected = np.repeat(levels[kmer_numbers(read.bases, k)], lengths)
-            residuals.append((_on_scale_of(expected, signal) - expected).astype(np.float32))
+            gain, shift = _scale(signal, expected)
+            scales.append((gain, shift))
+            residuals.append(((signal - shift) / gain - expected).astype(np.float32))
             dwells.append(lengths)
             contexts.append(kmer_numbers(read.bases, self._context))
             places.append(lent + np.arange(len(contexts[-1])))
             lent += len(lengths)
         self._residuals, self._dwells = np.concatenate(residuals), np.concatenate(dwells)
         self._starts = np.cumsum(self._dwells) - self._dwells
+        self._paces = np.convolve(self._dwells, np.ones(_PACE_BASES), "same")
+        self._gain, self._shift = np.median(scales, axis=0)
         order = np.argsort(np.concatenate(contexts), kind="stable")
         self._contexts, self._places = np.concatenate(contexts)[order], np.concatenate(places)[order]
 
@@ -80,13 +87,16 @@ class Borrowed:
         difference = np.minimum(*(self._contexts.take(after - back, mode="clip") ^ wanted for back in (0, 1)))
         alike = 4 ** ((np.frexp(difference)[1].astype(np.int64) + 1) // 2)
         first = wanted - wanted % alike
-        chosen = np.random.randint(*np.searchsorted(self._contexts, [first, first + alike]))
-        lenders = (self._places[chosen, None] + np.arange(PIECE)).ravel()
+        low, high = np.searchsorted(self._contexts, [first, first + alike])
+        candidates = self._places[np.random.randint(low, high, (_CANDIDATES, len(wanted)))]
+        pace = self._paces[np.random.randint(len(self._paces))]
+        chosen = np.abs(self._paces[candidates] - pace).argmin(0).choose(candidates)
+        lenders = (chosen[:, None] + np.arange(PIECE)).ravel()
 
         dwells = self._dwells[lenders]
         samples = np.repeat(self._starts[lenders] - (np.cumsum(dwells) - dwells), dwells) + np.arange(dwells.sum())
         levels = self._levels[kmer_numbers(bases, self._k)[: len(lenders)]]
-        return np.repeat(levels, dwells) + self._residuals[samples], dwells
+        return (np.repeat(levels, dwells) + self._residuals[samples]) * self._gain + self._shift, dwells
 
 
 class Simulator:
@@ -104,7 +114,7 @@ class Simulator:
             lenders = _lenders(real, read.k + PIECE, table)
             dwell = sum(np.ptp(each.edges) for each in lenders) / sum(len(each.bases) for each in lenders)
             self._voice = Borrowed(levels, read.k, lenders, table)
-        self.genome = Genome(genome, held_out, int(1.4 * samples / max(1, dwell)) + read.k + 2 * PIECE)
+        self.genome = Genome(genome, held_out, int(1.5 * samples / max(1, dwell)) + read.k + 2 * PIECE)
         self.fingerprint = f"{self.genome.usable} bases, levels of checksum {zlib.crc32(read.means.tobytes()):08x}"
 
     def draw(self) -> Window:
@@ -152,11 +162,10 @@ def _best_centre(levels: np.ndarray, k: int, reads: Sequence[LabelledRead]) -> t
     return int(np.argmax(correlations)), max(correlations)
 
 
-def _on_scale_of(expected: np.ndarray, signal: np.ndarray) -> np.ndarray:
-    """Undo the gain and shift by which a read differs from the table."""
+def _scale(signal: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
+    """Return the gain and shift by which a read differs from the table, by least squares."""
     if not len(signal):
-        return signal
-    centred, varying = signal - signal.mean(), expected - expected.mean()
-    gain = centred @ varying / max(varying @ varying, 1e-6)
-    rescaled: np.ndarray = centred / max(gain, 0.5) + expected.mean()
-    return rescaled
+        return 1.0, 0.0
+    varying = expected - expected.mean()
+    gain = max(0.5, signal @ varying / max(varying @ varying, 1e-6))
+    return gain, signal.mean() - gain * expected.mean()
