@@ -1,0 +1,69 @@
+"""A recurrent language model of characters, which prints samples as it trains."""
+
+import math
+from dataclasses import dataclass
+
+import samplewise as sw
+from samplewise.recipes.text import prediction, training
+from samplewise.recipes.text.model import LanguageModel
+from samplewise.recipes.text.parts import training_text
+from samplewise.recipes.text.settings import TextSettings
+from samplewise.recipes.text.units import CHARACTERS
+
+
+@dataclass(frozen=True)
+class Settings(TextSettings):
+    """Predict the next character. --data is a text file, or a folder with train, valid and test files."""
+
+    width: int = 256
+    """Units per layer."""
+    embedding: int | None = 64
+    """The size of a character's vector."""
+    tied: bool = False
+    """Use one table of vectors for the input and the output."""
+    dropout: float = 0.2
+    """The share of units dropped around each layer, the same ones all through a window."""
+    batch: int = 32
+    """Parallel lanes of text per update, over all workers."""
+    window: int = 48
+    """Characters of each lane per update: how far back the gradient goes. The state goes on."""
+    weight_decay: float = 0.1
+    """AdamW's decay of the weights, other than the characters' vectors."""
+    schedule: str = "16 epochs"
+    """The length of the run, over which the rate falls to zero."""
+
+
+@dataclass(frozen=True)
+class PredictOptions(prediction.GenerationOptions):
+    """Continue each prompt, or with none, generate from the start of a line."""
+
+    inputs_are = "Prompts, text files that each hold one, or - for standard input."
+
+    length: int = 500
+    """Characters to generate."""
+
+
+def train(run: sw.Run[Settings]) -> None:
+    text = training_text(run, CHARACTERS)
+    training.fit(run, build_model(run), training.full_softmax, text, CHARACTERS, sample_length=200)
+
+
+def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
+    metrics = training.score(run, build_model(run), CHARACTERS)
+    return metrics | {"bits_per_character": metrics["loss"] / math.log(2)}
+
+
+def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
+    prompts = options.input_lines()
+    if options.prompt is not None or not prompts:
+        prompts.append(options.prompt_lines())
+    model = run.load(build_model(run))
+    options.write(prediction.continuations(run, model, CHARACTERS, prompts, options))
+
+
+def export(run: sw.Run[Settings]) -> sw.Export:
+    return training.deployed(run, build_model(run))
+
+
+def build_model(run: sw.Run[Settings]) -> LanguageModel:
+    return LanguageModel(run.settings, len(run.facts["vocabulary"]))
