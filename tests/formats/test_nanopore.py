@@ -91,6 +91,15 @@ def test_a_read_that_claims_more_than_it_holds_is_passed_over_and_the_others_com
         signals_of(path)
 
 
+def test_a_wrong_offset_in_a_pod5_table_does_not_end_the_process(tmp_path):
+    files.write_pod5(path := tmp_path / "reads.pod5", SIGNALS)
+    offsets = np.arange(4, dtype="<i4").tobytes()  # where each read's one row of signal is listed
+    before, found, after = path.read_bytes().rpartition(offsets + np.arange(3, dtype="<i8").tobytes())
+    path.write_bytes(before + np.array([0, 10**9], "<i4").tobytes() + found[8:] + after)
+    with pytest.raises(UserError, match=r"reads\.pod5 cannot be read .*[Oo]ffset"):
+        signals_of(path)
+
+
 @pytest.mark.parametrize("content", [b"1 2 -3", b"1\r\n2\r\n-3\r\n\r\n", "1\t2.0\n-3".encode("utf-16")])
 def test_signal_text_as_people_save_it(tmp_path, content):
     (tmp_path / "r.signal").write_bytes(content)
@@ -193,6 +202,7 @@ def test_fasta_may_be_wrapped_masked_and_gzipped(tmp_path):
     "text",
     [
         "#model x\nkmer\tlevel_mean\tsd\nT\t4\t0\nA\t1\t0\nC\t2\t0\nG\t3\t0\n",
+        "level_mean; kmer\n1; A\n2; C\n3; G\n4; T\n",
         "A 1\nC 2\nG 3\nU 4\n",
         '"kmer","sd","level_mean"\n"A",0,1\n"C",0,2\n"G",0,3\n"T",0,4\n',
     ],

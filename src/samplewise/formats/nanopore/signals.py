@@ -78,6 +78,12 @@ def _pod5(path: Path) -> Loaders:
         return Read(str(record.read_id), signal, _says_rna({"sequencing_kit": run.sequencing_kit} | run.context_tags))
 
     with require("pod5", extra="nanopore").Reader(path) as reader:
+        # Arrow trusts the offsets in a table, and ends the process if one is wrong.
+        for table in (reader.run_info_table, reader.read_table, reader.signal_table):
+            for number in range(table.num_record_batches):
+                table.get_batch(number).validate(full=True)
+        if not reader.num_reads and reader.signal_table.num_record_batches:
+            raise ValueError("it holds signal, but its table of reads is empty")
         for record in reader.reads():
             yield str(record.read_id), partial(load, record)
 
