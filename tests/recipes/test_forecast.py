@@ -76,6 +76,12 @@ def test_two_workers_equal_one(stack, tmp_path):
     assert scores(tmp_path / "two") == pytest.approx(scores(tmp_path / "one"), rel=1e-5)
 
 
+def test_the_micro_batch_size_changes_nothing_though_cloud_differs(stack, tmp_path):
+    for size in (8, 3):
+        train(stack, tmp_path / str(size), "5 steps", "--micro-batch", size, "--dropout", 0)
+    torch.testing.assert_close(weights_of(tmp_path / "3"), weights_of(tmp_path / "8"), rtol=0, atol=1e-5)
+
+
 def test_cloud_and_the_future_teach_nothing(trained, tmp_path):
     values, codes = scene()
     values[codes >= 2] = 30_000

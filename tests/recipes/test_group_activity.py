@@ -17,6 +17,7 @@ from samplewise.formats.scenes import Scenes, Window
 from samplewise.recipes.group_activity import objective_with
 from samplewise.recipes.group_activity.deployed import Deployed
 from samplewise.recipes.group_activity.examples import Example, Examples, Training, collate, varied
+from samplewise.recipes.group_activity.geometry import describe
 from samplewise.recipes.group_activity.network import GroupNetwork, Guess, crop_network
 from tests.formats.test_scenes import write_rows
 from tests.recipes.tiny.group_activity import SMALL, write_matches, write_streets
@@ -84,6 +85,12 @@ def test_padding_changes_nothing(count):
     model, example = network(), example_of(count)
     group, people = probabilities(model, example, example_of(7, seed=1))
     assert_same([group[:1], people[:1, :count]], probabilities(model, example))
+
+
+def test_the_features_ignore_the_cameras_zoom_and_aim():
+    boxes = torch.from_numpy(example_of(4).boxes)[None].double()
+    seen = ~boxes[..., 0].isnan()
+    assert_same(describe(3 * boxes + torch.tensor([50, -20, 50, -20]), seen), describe(boxes, seen))
 
 
 def test_probabilities_are_averaged_over_the_steps_seen():

@@ -48,7 +48,8 @@ def joined(lines: Sequence[str], ends: Iterable[bool]) -> str:
 
 
 def read_song(path: Path, name: str = "") -> Song:
-    numbers, lines = [], []
+    numbers: list[int] = []
+    lines: list[str] = []
     for number, line in enumerate(read_lines(path), 1):
         if not (line := line.translate(_INVISIBLE).rstrip()):
             continue

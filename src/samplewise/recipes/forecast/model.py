@@ -25,7 +25,8 @@ class ConvLSTM(nn.Module):
         return states
 
 
-@torch.jit.script_if_tracing  # a trace would unroll the loop, and fix the exported model's number of steps
+# A trace would unroll the loop, and fix the exported model's number of steps.
+@torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
 def _recur(frames: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
     hidden = frames.new_zeros([frames.shape[1], weight.shape[0] // 4, frames.shape[3], frames.shape[4]])
     cell, states = hidden, []

@@ -37,7 +37,7 @@ def similarity_matrices(lines: Sequence[str], kinds: Sequence[Similarity]) -> np
         "rhyme": lambda: fuzz.process.cdist(endings, endings, scorer=fuzz.distance.Postfix.normalized_similarity),
         "length": lambda: (np.minimum.outer(lengths, lengths) / np.maximum.outer(lengths, lengths)) ** 4,
     }
-    return np.stack([matrices[kind]() for kind in kinds], dtype=np.float32)  # type: ignore[no-untyped-call]
+    return np.stack([matrices[kind]() for kind in kinds], dtype=np.float32)
 
 
 def line_features(lines: Sequence[str]) -> np.ndarray:
