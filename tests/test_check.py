@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import samplewise as sw
 from tests.recipes import tiny
@@ -82,9 +82,16 @@ def test_a_clean_model_raises_no_alarm_and_is_left_as_it_was(capsys):
 
 
 def test_a_scalar_mean_over_examples_and_seeded_augmentation_raise_no_alarm():
-    loader = DataLoader(Noisy(lambda: random.random() + np.random.rand()), batch_size=8, shuffle=True)
-    verdict = sw.check(mlp(), scalar_error, loader)
-    assert verdict and not verdict.notes and len(verdict.distances) == 4
+    def collate(examples):
+        return *default_collate(examples), [float(target.abs()) for _, target in examples]
+
+    def objective(model, batch):
+        return (torch.tensor(batch[2]) * (head(model(batch[0])) - batch[1])[:, 0] ** 2).mean()
+
+    loader = DataLoader(Noisy(lambda: random.random() + np.random.rand()), 8, shuffle=True, collate_fn=collate)
+    model, head = mlp(), nn.Linear(1, 1)
+    verdict = sw.check(model, objective, loader, torch.optim.Adam([*model.parameters(), *head.parameters()], lr=1e-5))
+    assert verdict and len(verdict.distances) == 4 and "a larger batch" in only(verdict.notes)
 
 
 def test_a_scalar_mean_over_tokens_is_found_behind_dropout_and_padding():
@@ -95,6 +102,14 @@ def test_a_scalar_mean_over_tokens_is_found_behind_dropout_and_padding():
     verdict = sw.check(Tagger(dropout=0.2, looks_ahead=True), objective, data)
     assert not verdict and "mean over tokens" in only(verdict.broken)
     assert "drop (Dropout)" in only(verdict.notes)
+
+
+def test_a_scalar_mean_over_randomly_masked_tokens_is_found():
+    def objective(model, batch):
+        hidden = (torch.rand(batch[0].shape) < 0.3) & (batch[0] != PAD)
+        return F.cross_entropy(model(batch[0].masked_fill(hidden, 1))[hidden], batch[0][hidden])
+
+    assert "mean over tokens" in only(sw.check(nn.Embedding(9, 9), objective, sentences()).broken)
 
 
 def test_batch_norm_and_draws_are_notes_that_name_their_layers():
@@ -170,6 +185,12 @@ def test_the_command_exits_with_1_for_a_broken_promise_and_writes_nothing(tmp_pa
     (tmp_path / "mine.py").write_text(RECIPE)
     assert "unseeded randomness in the first weights" in cli("check", "mine.py", status=1).out
     assert {path.name for path in tmp_path.iterdir()} <= {"mine.py", "__pycache__"}
+
+
+def test_a_mistake_in_the_recipe_is_no_broken_promise(tmp_path):
+    (tmp_path / "mine.py").write_text(RECIPE.replace("model(x)", "modle(x)"))
+    err = cli("check", tmp_path / "mine.py", status=2).err
+    assert 'mine.py", line 11' in err and err.count("NameError") == 1 and "engine" not in err
 
 
 @pytest.mark.parametrize("recipe", ["gan", "ppo"])

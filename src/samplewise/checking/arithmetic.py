@@ -17,7 +17,20 @@ from samplewise.tensors import map_tensors
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
-_DRAWS = frozenset({"rand", "rand_like", "randn", "randn_like", "uniform_", "normal_", "bernoulli", "bernoulli_"})
+_DRAWS = frozenset(
+    {
+        "rand",
+        "rand_like",
+        "randint",
+        "randint_like",
+        "randn",
+        "randn_like",
+        "uniform_",
+        "normal_",
+        "bernoulli",
+        "bernoulli_",
+    }
+)
 _WRITES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__")
 
 
@@ -34,19 +47,20 @@ def widen_model(model: nn.Module) -> None:
 
 
 @contextmanager
-def altered(*, wide: bool, calm: bool) -> Iterator[None]:
+def altered(*, wide: bool, draw: float | None) -> Iterator[None]:
+    """With `draw`, between 0 and 1, dropout does nothing, and every random number is that constant."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64 if wide else default)
     try:
-        with _Altered(wide, calm):
+        with _Altered(wide, draw):
             yield
     finally:
         torch.set_default_dtype(default)
 
 
 class _Altered(TorchFunctionMode):
-    def __init__(self, wide: bool, calm: bool) -> None:
-        self._wide, self._calm = wide, calm
+    def __init__(self, wide: bool, draw: float | None) -> None:
+        self._wide, self._draw = wide, draw
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -55,12 +69,19 @@ class _Altered(TorchFunctionMode):
             args = (*args[:kept], *map(_widened_argument, args[kept:]))
             kwargs = {key: _widened_argument(value) for key, value in kwargs.items()}
             func = Tensor.double if func in _CASTS else func
-        if self._calm and func in _DROPOUTS:
+        if self._draw is not None and func in _DROPOUTS:
             return args[0] if args else kwargs["input"]
-        if self._calm and name in _DRAWS:
+        if self._draw is not None and name in _DRAWS:
             with torch.random.fork_rng(devices=[]):
-                return func(*args, **kwargs).fill_(0.75)
+                return func(*args, **kwargs).fill_(_constant(name, self._draw, args, kwargs))
         return func(*args, **kwargs)
+
+
+def _constant(name: str, draw: float, args: Any, kwargs: dict[str, Any]) -> float:
+    if name.startswith("randint"):
+        bounds = [0, *(each for each in (*args, kwargs.get("low"), kwargs.get("high")) if isinstance(each, int))]
+        return bounds[-2] + int(draw * (bounds[-1] - bounds[-2]))
+    return round(draw) if name.startswith("bernoulli") else draw
 
 
 def _widened_argument(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +37,11 @@ class Diagnosis:
             )
         if not self._base.in_float64:
             self._verdict.notes.append("the model does not run in float64, so small faults may pass for rounding.")
+        if not self._outcome.owns_order:
+            self._verdict.notes.append(
+                "these trials cut up the batches that they are given. In training, each worker takes whole batches "
+                "from a DataLoader or an iterable, so more workers make a larger batch. Use sw.Batches to keep it."
+            )
         # A fault shows in all the comparisons below its own too, so only the first is explained.
         for title, compare in (
             ("run again", self._again),
@@ -54,14 +60,14 @@ class Diagnosis:
         return self._verdict
 
     def _first_that_runs(self, base: Trial) -> tuple[Trial, Outcome]:
-        try:
-            return base, self._run(base)
-        except CannotSlice:
-            return self._first_that_runs(replace(base, cut="whole"))
-        except RunError:
-            if not base.in_float64:
-                raise
-            return self._first_that_runs(replace(base, in_float64=False))
+        """Some models need float32, and some batches cannot be cut."""
+        *hopeful, plainest = (
+            replace(base, cut=cut, in_float64=wide) for cut in (base.cut, "whole") for wide in (True, False)
+        )
+        for trial in hopeful:
+            with suppress(*_FAILURES):
+                return trial, self._run(trial)
+        return plainest, self._run(plainest)
 
     def _try(self, **changes: Any) -> Outcome:
         return self._run(replace(self._base, **changes))
@@ -89,7 +95,7 @@ class Diagnosis:
 
     def _whole(self) -> "_Comparison":
         if self._base.cut == "whole":
-            raise CannotSlice
+            self._try(cut="split")  # to fail as it did before
         whole = self._try(cut="whole")
         far = _apart(self._outcome, whole)
         return far, None if far <= self._tolerance else lambda: self._explain_split(whole)
@@ -142,23 +148,26 @@ class Diagnosis:
             )
         if seen.drawing:
             notes.append(f"random numbers are drawn by {_layers(seen.drawing)}, {cure}; any size is as good a draw.")
-        calmed = None
-        if seen.pooling or seen.drawing:
-            calmed = frozenset(name for name in (*seen.pooling, *seen.drawing) if name is not None)
-            split, whole = self._try(calmed=calmed), self._try(calmed=calmed, cut="whole")
-            if _apart(whole, split) <= self._tolerance:
+        if not (seen.pooling or seen.drawing):
+            self._explain_rest(whole)
+            return
+        calmed = frozenset(name for name in (*seen.pooling, *seen.drawing) if name is not None)
+        # A random mask is empty at one of the two constants, and so would hide what the loss does with it.
+        for draw in (0.9,) if all("Dropout" in kind for kind in seen.drawing.values()) else (0.9, 0.05):
+            split, whole = self._try(calmed=calmed, draw=draw), self._try(calmed=calmed, draw=draw, cut="whole")
+            if _apart(whole, split) > self._tolerance:
+                if split.seen.drawing or split.seen.pooling:
+                    notes.append("those could not be switched off, and would hide any other cause.")
+                else:
+                    self._explain_rest(whole, calmed=calmed, draw=draw)
                 return
-            if split.seen.drawing or split.seen.pooling:
-                notes.append("those could not be switched off, and would hide any other cause.")
-                return
-        self._explain_rest(whole, calmed)
 
-    def _explain_rest(self, whole: Outcome, calmed: frozenset[str] | None) -> None:
+    def _explain_rest(self, whole: Outcome, **calm: Any) -> None:
         """Rows of the whole batch have the same padding as it. If they give its result, the loss is not to blame."""
         seen = self._outcome.seen
         is_padded = seen.shapes != whole.seen.shapes
         try:
-            blames_loss = _apart(whole, self._try(calmed=calmed, cut="sliced")) > self._tolerance
+            blames_loss = _apart(whole, self._try(cut="sliced", **calm)) > self._tolerance
         except _FAILURES:
             blames_loss = seen.has_scalar_term or not is_padded
         if blames_loss and seen.has_scalar_term:

@@ -75,10 +75,16 @@ def _slices(batch: MicroBatch) -> list[MicroBatch]:
         raise CannotSlice
     edges = pairwise(cut(batch.examples, micro_size_for(batch.examples)))
     return [
-        MicroBatch(number, stop - start, _rows(batch.data, slice(start, stop)))
+        MicroBatch(number, stop - start, _rows(batch.data, slice(start, stop), batch.examples))
         for number, (start, stop) in enumerate(edges)
     ]
 
 
-def _rows(batch: Any, rows: slice) -> Any:
+def _rows(batch: Any, rows: slice, examples: int) -> Any:
+    """Lists of plain values, such as lengths or names, have a row per example too."""
+    if type(batch) in (list, tuple):
+        is_column = len(batch) == examples and not tensors_in(batch)
+        return batch[rows] if is_column else type(batch)(_rows(part, rows, examples) for part in batch)
+    if type(batch) is dict:
+        return {key: _rows(part, rows, examples) for key, part in batch.items()}
     return map_tensors(lambda tensor: tensor[rows] if tensor.ndim else tensor, batch)

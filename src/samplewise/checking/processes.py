@@ -119,8 +119,15 @@ def _deliver(path: Path, compute: Callable[[], Any]) -> None:
         result = error
     except Exception as error:
         names_file = isinstance(error, OSError) and error.filename is not None
-        result = error if names_file else RunError(f"a trial failed:\n{traceback.format_exc().strip()}")
+        result = error if names_file else UserError(f"the training failed:\n{_users_part_of(error)}")
     path.write_bytes(pickle.dumps(result))
+
+
+def _users_part_of(error: Exception) -> str:
+    libraries = tuple(str(Path(str(each.__file__)).parent) for each in (torch, sys.modules["samplewise"]))
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)] or frames[-1:]
+    return "".join([*traceback.format_list(own), *traceback.format_exception_only(error)]).rstrip()
 
 
 def _collect(path: Path, how_it_ended: str) -> Any:

@@ -31,8 +31,10 @@ class Trial:
     workers: int = 1
     half: Literal["first", "second"] | None = None
     """The first half stops midway, and the second goes on from its checkpoint."""
-    calmed: frozenset[str] | None = None
-    """If given, random draws are constants, and the modules of these names are in eval mode."""
+    calmed: frozenset[str] = frozenset()
+    """The modules of these names are in eval mode."""
+    draw: float | None = None
+    """If given, it stands in for every random number."""
     in_float64: bool = True
     in_new_interpreter: bool = False
 
@@ -72,6 +74,10 @@ class TrialTrainer(Trainer):
         folder = trial.scratch / ("halves" if trial.half else "run")
         fixed: dict[str, Any] = {"run_dir": folder, "device": "cpu", "precision": "fp32", "compile": False}
         super().__init__(model, *arguments, **options | fixed)
+        if trial.in_float64 and self._stepper.outside_parameters:
+            for parameter in self._stepper.outside_parameters:
+                parameter.data = arithmetic.widened(parameter.data)
+            self._saver.resume()  # again, now that they can hold all the digits
         for learner in self.learners:
             if learner.optimizer.state and not self.resumed:  # takes the parameters' new type
                 learner.optimizer.load_state_dict(learner.optimizer.state_dict())
@@ -107,11 +113,11 @@ class TrialTrainer(Trainer):
         return super().step(*micro_batches, phase=phase)
 
     def _call_objective(self, function: Callable[..., Any], model: nn.Module, batch: Any, **extras: Any) -> Any:
-        trial, is_calm = self._trial, self._trial.calmed is not None
-        for name in trial.calmed or ():
+        trial = self._trial
+        for name in trial.calmed:
             model.get_submodule(name).training = False
         watches_draws = self.clock.steps < trial.steps
-        with self._watcher.call(batch, watches_draws), arithmetic.altered(wide=trial.in_float64, calm=is_calm):
+        with self._watcher.call(batch, watches_draws), arithmetic.altered(wide=trial.in_float64, draw=trial.draw):
             returned = function(model, arithmetic.widened(batch) if trial.in_float64 else batch, **extras)
         self._watcher.read(returned)
         return returned

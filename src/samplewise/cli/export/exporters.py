@@ -53,7 +53,7 @@ def _quiet() -> Iterator[None]:
     logging.disable(logging.CRITICAL)
     output = os.dup(1)
     try:
-        with open(os.devnull, "wb") as nowhere:
+        with Path(os.devnull).open("wb") as nowhere:
             os.dup2(nowhere.fileno(), 1)  # a failing tracer prints its whole graph, from C++
         with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             yield
