@@ -40,6 +40,11 @@ def gains_a_term(model, batch, clock):
     return squared_error(model, batch) if clock.steps < 7 else squared_error(model, batch) + sw.mean(model(batch[0]))
 
 
+def thaws_a_layer(model, batch, clock):
+    model[0].requires_grad_(clock.steps >= 5)
+    return squared_error(model, batch)
+
+
 LEARNERS = [
     lambda groups: sw.Learner(torch.optim.Adam(groups), clip=sw.GlobalNorm(0.5)),
     lambda groups: sw.Learner(
@@ -50,7 +55,8 @@ LEARNERS = [
 
 @pytest.mark.parametrize("build", LEARNERS)
 @pytest.mark.parametrize(
-    "objective", [squared_error, with_metrics, draws_late, draws_once, has_a_nan, leaves_a_layer_out, gains_a_term]
+    "objective",
+    [squared_error, with_metrics, draws_late, draws_once, has_a_nan, leaves_a_layer_out, gains_a_term, thaws_a_layer],
 )
 def test_same_bits_and_logs(tmp_path, monkeypatch, build, objective):
     def run(folder):

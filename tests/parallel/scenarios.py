@@ -141,7 +141,17 @@ def a_model_of_several_buckets():
     return [parameter.detach().flatten()[::997].clone() for parameter in model.parameters()]
 
 
+def derived_metrics_on_idle_workers():
+    def objective(model, batch):
+        errors = squared_error(model, batch)
+        return {"loss": errors, "root": sw.derived(lambda mean: mean**0.5, errors)}
+
+    model = mlp()
+    return sw.Trainer(model, objective, sgd(model)).fit(sw.Batches(regression(), 12, 64), until="3 steps")
+
+
 SAME_ON_ANY_NUMBER = [
+    derived_metrics_on_idle_workers,
     dropout_and_batch_norm,
     fewer_micro_batches_than_workers,
     a_worker_with_only_masked_samples,

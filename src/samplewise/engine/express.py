@@ -40,6 +40,7 @@ class Express:
             and not self._update.objective.takes_state
             and type(self._learner) is Learner
         )
+        self._frozen: list[Tensor] = []
         self.parameters: list[Tensor] = []
         """Those that the last general step updated. Empty it after any user's code that may have changed them."""
 
@@ -52,6 +53,7 @@ class Express:
                 self.parameters = [parameter for parameter in self._learner.parameters if parameter.grad is not None]
                 self._is_possible = len(self.parameters) == sum(p.requires_grad for p in self._learner.parameters)
                 self.parameters *= self._is_possible
+                self._frozen = [parameter for parameter in self._learner.parameters if not parameter.requires_grad]
                 self._seeder.watch()
 
     def step(self, share: Share) -> bool:
@@ -77,7 +79,8 @@ class Express:
             layout, sums = output.layout, sum_rows(read(output.numbers, seeds.CPU), output.layout, 1)
 
         gradients = [parameter.grad for parameter in parameters]
-        if not (self._seeder.sufficed() and layout[0][2] == 1 and self._learner.fits_again(gradients)):
+        has_thawed = self._frozen and any(parameter.grad is not None for parameter in self._frozen)
+        if has_thawed or not (self._seeder.sufficed() and layout[0][2] == 1 and self._learner.fits_again(gradients)):
             buffers.discard_changes()
             return False
         norm = math.hypot(*map(Tensor.tolist, torch_private.norms(gradients)))  # type: ignore[arg-type]

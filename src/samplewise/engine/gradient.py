@@ -49,7 +49,7 @@ class WholeBatch:
     """Leaves the gradient of the whole batch's loss in `.grad`, up to a factor, however the batch is split."""
 
     def __init__(self, context: Context, objective: Objective, phase_number: int, graphs: bool) -> None:
-        self._context = context
+        self._context, self._objective = context, objective
         self._accumulation = Accumulation(context, objective, phase_number)
         replayable = graphs and context.device.type == "cuda" and not (objective.takes_clock or objective.takes_state)
         self._graphs = Graphs(context, self._accumulation) if replayable else None
@@ -97,10 +97,13 @@ class WholeBatch:
         votes, present = functools.reduce(operator.or_, all_votes), set(checksums) - {_checksum(())}
         if present <= {_checksum(expected)}:
             return expected if present else (), votes, list(map(sum, columns)) if sends_sums else None
-        self._layout, *others = filter(None, workers.gather(own.layout))
+        layouts = workers.gather(own.layout)
+        self._layout, *others = filter(None, layouts)
         for other in others:
             if other != self._layout:
                 raise different_layouts(self._layout, other, work.clock)
+        if not all(layouts):
+            self._objective.share_formulas(workers)
         return self._layout, votes, None
 
     def _measure(

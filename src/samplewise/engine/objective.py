@@ -1,9 +1,12 @@
 """Calling the user's objective, and reading what it returns."""
 
 import inspect
+import pickle
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
+import cloudpickle
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +15,7 @@ from samplewise.data.source import MicroBatch
 from samplewise.engine.means import Derived, Term, terms_of
 from samplewise.engine.precision import Precision
 from samplewise.errors import UserError
+from samplewise.parallel.workers import Workers
 from samplewise.tensors import Number, map_tensors
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -66,6 +70,15 @@ class Objective:
         if self.takes_state:
             extras["state"] = state
         return self.function(self._model, micro_batch.data, **extras)
+
+    def share_formulas(self, workers: Workers) -> None:
+        """Give them to workers that have had no micro-batch, so that all report the same metrics."""
+        copies = {}
+        for name, formula in self.formulas.items():
+            with suppress(pickle.PicklingError, TypeError, RuntimeError):  # a metric should not cost a run
+                copies[name] = cloudpickle.dumps(formula)
+        for share in workers.gather(copies):
+            self.formulas |= {name: pickle.loads(copy) for name, copy in share.items() if name not in self.formulas}
 
     def read(self, returned: Any, examples: int) -> Output:
         values = returned if isinstance(returned, Mapping) else {"loss": returned}
