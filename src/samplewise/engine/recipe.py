@@ -14,7 +14,7 @@ from samplewise.data.batches import Batches
 from samplewise.data.source import check_size
 from samplewise.engine.phase import Learners
 from samplewise.engine.trainer import Trainer
-from samplewise.errors import UserError
+from samplewise.errors import UserError, warn
 from samplewise.parallel.process import check_seed, current_workers, setup
 from samplewise.runs.weights import listing, load_weights
 
@@ -54,7 +54,7 @@ class Settings:
     def __post_init__(self) -> None:
         if self.until is not None:
             parse_limits(self.until, "--until")
-        Span.parse(self.validate_every, "--validate-every", wall_time=False, zero=False)
+        self.check_spans("validate_every")
         Span.parse(self.checkpoint_every, "--checkpoint-every", zero=False)
         check_seed(self.seed)
         self.check_sizes("batch", "micro_batch")
@@ -65,6 +65,12 @@ class Settings:
             value = getattr(self, name)
             for size in () if value is None else value if isinstance(value, tuple) else (value,):
                 check_size(_flag(name), size)
+
+    def check_spans(self, *names: str) -> None:
+        """Refuse settings that are no spans of the clock: wall time, or an amount of zero."""
+        for name in names:
+            if (value := getattr(self, name)) is not None:
+                Span.parse(value, _flag(name), wall_time=False, zero=False)
 
     def check_range(self, name: str, low: float, high: float = math.inf) -> None:
         """Refuse a setting outside [low, high)."""
@@ -108,7 +114,7 @@ class Run(Generic[S]):
         """The settings that the user gave in this command. The rest are defaults, or come from the run folder."""
         self.device = setup(settings.seed, device=settings.device)
         self.workers = current_workers()
-        self.facts: dict[str, Any] = self.workers.from_leader(self._read_facts) if resumes else {}
+        self.facts: dict[str, Any] = self.facts_of(folder) if resumes else {}
         """What `remember` has stored."""
         self._documents = dict(documents or {})
         self._new_trainer: Callable[..., Trainer] = Trainer  # `samplewise check` puts its own here
@@ -130,6 +136,10 @@ class Run(Generic[S]):
                 "give it the same data, or choose another folder with --run"
             )
         self.facts |= given
+
+    def facts_of(self, folder: Path) -> dict[str, Any]:
+        """Return what another run has remembered, such as the one that `--init-from` names."""
+        return self.workers.from_leader(lambda: _read_facts(folder / _FACTS))
 
     def batches(self, data: Any, **options: Any) -> Batches:
         """Return `Batches` of the sizes in the settings."""
@@ -164,6 +174,7 @@ class Run(Generic[S]):
             trainer.log.print(
                 "\n  ".join([f"starting from the weights of {settings.init_from}; {outcome}", *mismatches])
             )
+            self._warn_of_other_names(settings.init_from)
         return trainer
 
     def fit(self, trainer: Trainer, data: Any, *, until: str | Span, **options: Any) -> dict[str, float]:
@@ -179,12 +190,24 @@ class Run(Generic[S]):
         load_weights(model, self.folder)
         return model.to(self.device).eval()
 
-    def _read_facts(self) -> dict[str, Any]:
-        path = self.folder / _FACTS
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
-            raise UserError(f"{path} cannot be read ({error}); restore it from a backup of the run") from error
+    def _warn_of_other_names(self, origin: Path) -> None:
+        """Tables for as many other classes or words have the same shape, so their weights load without a word."""
+        if self.workers.is_leader and (origin / _FACTS).is_file():
+            for name, theirs in _read_facts(origin / _FACTS).items():
+                ours = self.facts.get(name)
+                are_names = all(isinstance(each, list) and each and isinstance(each[0], str) for each in (ours, theirs))
+                if ours and are_names and len(ours) == len(theirs) and ours != theirs:
+                    warn(
+                        f"{origin} differs in its {name} ({_difference(theirs, ours)}), so the weights taken "
+                        "from it stand for other things here; give both runs the same, or expect to learn them anew"
+                    )
+
+
+def _read_facts(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{path} cannot be read ({error}); restore it from a backup of the run") from error
 
 
 def _flag(name: str) -> str:

@@ -4,6 +4,7 @@ Each takes `warmup`, a span over which the value rises in a straight line from z
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 from samplewise.clock import Clock, Span
@@ -76,16 +77,18 @@ def inverse_sqrt(value: float, *, warmup: Warmup = None, after: str | Span | Non
 
 
 def linear(value: float, *, over: str | Span, final: float = 0.0, warmup: Warmup = None) -> Schedule:
-    """Go from `value` to `final` in a straight line. The warm-up lies inside `over`.
+    """Go from `value` to `final` in a straight line. The warm-up lies inside `over`, and may be a share of it.
 
     >>> linear(1.0, over="110 steps", warmup="10 steps")(Clock(steps=60))
+    0.5
+    >>> linear(1.0, over="200 steps", warmup="5%")(Clock(steps=5))
     0.5
     """
     return _annealed(value, final, over, warmup, lambda done: 1 - done)
 
 
 def cosine(value: float, *, over: str | Span, final: float = 0.0, warmup: Warmup = None) -> Schedule:
-    """Go from `value` to `final` along half a cosine. The warm-up lies inside `over`.
+    """Go from `value` to `final` along half a cosine. The warm-up lies inside `over`, and may be a share of it.
 
     >>> cosine(1.0, over="10 epochs", final=0.5)(Clock(epochs=5))
     0.75
@@ -120,7 +123,10 @@ def _annealed(
 ) -> Schedule:
     peak, last = _number(value), _number(final)
     whole = Span.parse(over, "over", wall_time=False, zero=False)
-    rise = Span.parse(warmup or "0 steps", "warmup", wall_time=False)
+    if isinstance(warmup, str) and (percent := re.fullmatch(r"\s*(\d*\.?\d+)\s*%\s*", warmup)):
+        rise = Span(float(percent[1]) and whole.amount / (100 / float(percent[1])), whole.unit)
+    else:
+        rise = Span.parse(warmup or "0 steps", "warmup", wall_time=False)
     if rise.unit == whole.unit and rise.amount >= whole.amount:
         raise UserError(f"warmup={warmup!r} must end inside over={over!r}; shorten it")
 

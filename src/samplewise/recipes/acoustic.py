@@ -90,12 +90,10 @@ class Settings(CorpusSettings):
         self.check_range("clip", 1e-12)
         for name in ("dropout", "block_momentum"):
             self.check_range(name, 0, 1)
-        sw.Span.parse(self.schedule, "--schedule", wall_time=False, zero=False)
+        self.check_spans("schedule", "block_size")
         if self.optimizer == "fsadagrad" and self.decay == "cosine":
             raise sw.UserError("CNTK's FSAdaGrad has no cosine schedule; give --decay newbob or none")
-        if self.block_size is not None:
-            sw.Span.parse(self.block_size, "--block-size", wall_time=False, zero=False)
-        elif self.block_momentum is not None:
+        if self.block_size is None and self.block_momentum is not None:
             raise sw.UserError("--block-momentum needs blocks; add, say, --block-size '20k samples'")
 
     @property
@@ -226,9 +224,7 @@ def build_learner(model: nn.Module, settings: Any) -> sw.Learner:
         )
         learner.sync = sync
         return learner
-    schedule = sw.Span.parse(settings.schedule)
-    warmup = sw.Span(schedule.amount / 20, schedule.unit)
-    rate = sw.cosine(settings.lr, over=schedule, warmup=warmup) if settings.decay == "cosine" else settings.lr
+    rate = sw.cosine(settings.lr, over=settings.schedule, warmup="5%") if settings.decay == "cosine" else settings.lr
     if settings.optimizer == "sgd":
         optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     else:

@@ -55,9 +55,7 @@ class Settings(sw.Settings):
         super().__post_init__()
         self.check_sizes("channels", "hidden", "image_size")
         self.check_range("lr", 0)
-        for flag, span in (("--schedule", self.schedule), ("--histograms-every", self.histograms_every)):
-            if span is not None:
-                sw.Span.parse(span, flag, wall_time=False, zero=False)
+        self.check_spans("schedule", "histograms_every")
         for name in ("dropout", "shift", "validation_share"):
             self.check_range(name, 0, 1)
 
@@ -153,10 +151,8 @@ def train(run: sw.Run[Settings]) -> None:
     sample = torch.from_numpy(training.images[:: max(1, len(training) // 10_000)]).float()
     model.mean.copy_(sample.mean(dim=(0, 2, 3))[:, None, None])
     model.deviation.copy_(sample.std(dim=(0, 2, 3)).clamp(min=1e-6)[:, None, None])
-    schedule = sw.Span.parse(
-        settings.schedule or ("6 epochs" if len(training) >= 10_000 else "30 epochs"), "--schedule"
-    )
-    rate = sw.cosine(settings.lr, over=schedule, warmup=sw.Span(schedule.amount / 20, schedule.unit))
+    schedule = settings.schedule or ("6 epochs" if len(training) >= 10_000 else "30 epochs")
+    rate = sw.cosine(settings.lr, over=schedule, warmup="5%")
     trainer = run.trainer(model, objective, sw.Learner(torch.optim.Adam(model.parameters()), lr=rate))
     actual = class_numbers(validation, run)
     held_out = sw.Batches((validation.images, actual), EVALUATION_BATCH)

@@ -63,7 +63,7 @@ class Settings(CorpusSettings):
         for name in ("context", "alpha", "final_alpha", "beta", "lr"):
             self.check_range(name, 0)
         self.check_range("dropout", 0, 1)
-        sw.Span.parse(self.schedule, "--schedule", wall_time=False, zero=False)
+        self.check_spans("schedule")
 
 
 @dataclass(frozen=True)
@@ -137,8 +137,7 @@ def train(run: sw.Run[Settings]) -> None:
 
     model = build_model(run)
     model.normalise.measure(training)
-    schedule = sw.Span.parse(settings.schedule)
-    rate = sw.cosine(settings.lr, over=schedule, warmup=sw.Span(schedule.amount / 20, schedule.unit))
+    rate = sw.cosine(settings.lr, over=settings.schedule, warmup="5%")
     learner = sw.Learner(torch.optim.Adam(model.parameters()), lr=rate, clip=sw.GlobalNorm(5.0))
     if settings.updates == "alternating":
         phases = [
@@ -150,7 +149,7 @@ def train(run: sw.Run[Settings]) -> None:
         tasks: Sequence[Task] = ("speech", "speaker") if settings.updates == "joint" else (settings.updates,)
         trainer = run.trainer(model, objective_for(settings, *tasks), learner)
     batches = run.batches(training_set, lengths=training_set.lengths)
-    run.fit(trainer, batches, until=schedule, validation=validation_set.in_order(), best=best)
+    run.fit(trainer, batches, until=settings.schedule, validation=validation_set.in_order(), best=best)
 
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:

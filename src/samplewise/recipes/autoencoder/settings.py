@@ -35,7 +35,7 @@ class Settings(SentenceSettings):
         self.check_range("omit", 0, 1)
         if not 0 <= self.swap <= 1:
             raise sw.UserError(f"--swap={self.swap!r} is no probability; give a number from 0 to 1")
-        sw.Span.parse(self.show_every, "--show-every", wall_time=False, zero=False)
+        self.check_spans("show_every")
 
 
 @dataclass(frozen=True)

@@ -71,8 +71,7 @@ class Settings(sw.Settings):
         for name in ("lr", "jitter", "smoothing", "header_line", "test_every"):
             self.check_range(name, 0)
         self.check_range("validation_share", 0, 1)
-        for name in ("schedule", "average"):
-            sw.Span.parse(getattr(self, name), f"--{name}", wall_time=False, zero=False)
+        self.check_spans("schedule", "average")
         if self.test_every == 1:
             raise sw.UserError("--test-every=1 leaves no rows to train on; give 2 or more, or 0 for no test part")
         if self.columns and self.data is None:
@@ -139,13 +138,12 @@ def train(run: sw.Run[Settings]) -> None:
     model = build_model(run)
     model.start_as_gaussian(torch.from_numpy(training))
     jittered = Jittered(training, model.root.numpy(), settings)
-    schedule = sw.Span.parse(settings.schedule, "--schedule")
-    rate = sw.cosine(settings.lr, over=schedule, warmup=sw.Span(schedule.amount / 20, schedule.unit))
+    rate = sw.cosine(settings.lr, over=settings.schedule, warmup="5%")
     learner = sw.Learner(torch.optim.Adam(model.parameters()), lr=rate, clip=sw.GlobalNorm(5.0))
     run.fit(
         run.trainer(model, objective, learner, average=settings.average),
         run.batches(jittered),
-        until=schedule,
+        until=settings.schedule,
         validation=sw.Batches(validation, EVALUATION_BATCH) if len(validation) else None,
     )
 

@@ -55,8 +55,7 @@ def train(run: sw.Run[Settings]) -> None:
 
     seasons = calendar.seasons_of(series)
     model = build_model(run)
-    schedule = sw.Span.parse(settings.schedule)
-    rate = sw.cosine(settings.lr, over=schedule, warmup=sw.Span(schedule.amount / 20, schedule.unit))
+    rate = sw.cosine(settings.lr, over=settings.schedule, warmup="5%")
     learner = sw.Learner(torch.optim.Adam(model.parameters()), lr=rate, clip=sw.GlobalNorm(1.0))
     trainer = run.trainer(model, objective, learner)
     if not trainer.resumed:  # only now, since --init-from brings another series' climate with its weights
@@ -70,7 +69,13 @@ def train(run: sw.Run[Settings]) -> None:
     )
     validation = Windows(series.frames, seasons, firsts_within(validation_start, test_start, settings), settings)
     picture = PictureAtEnd(run.folder / "pictures" / "forecast.png", validation, labels)
-    run.fit(trainer, run.batches(training), until=schedule, validation=sw.Batches(validation, 1), callbacks=[picture])
+    run.fit(
+        trainer,
+        run.batches(training),
+        until=settings.schedule,
+        validation=sw.Batches(validation, 1),
+        callbacks=[picture],
+    )
 
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:

@@ -57,7 +57,7 @@ class Settings(sw.Settings):
         self.check_sizes("steps_in", "steps_out", "channels", "kernel", "crop", "period")
         self.check_range("lr", 0)
         self.check_range("dropout", 0, 1)
-        sw.Span.parse(self.schedule, "--schedule", wall_time=False, zero=False)
+        self.check_spans("schedule")
         if not self.channels:
             raise sw.UserError("--channels is empty; give a number for each layer, as in --channels 16 16")
         if self.kernel % 2 == 0:

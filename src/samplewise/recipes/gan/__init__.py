@@ -59,7 +59,7 @@ class Settings(sw.Settings):
         super().__post_init__()
         self.check_sizes("noise", "hidden", "channels", "discriminator_updates", "image_size", "samples")
         self.check_range("lr", 0)
-        sw.Span.parse(self.average, "--average", wall_time=False, zero=False)
+        self.check_spans("average")
         if not self.channels:
             raise sw.UserError("--channels is empty; give one number or more, or use --form dense")
 

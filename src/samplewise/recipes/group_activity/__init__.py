@@ -68,8 +68,7 @@ def train(run: sw.Run[Settings]) -> None:
     )
 
     model = build_model(run)
-    schedule = sw.Span.parse(settings.schedule)
-    rate = sw.cosine(settings.lr, over=schedule, warmup=sw.Span(schedule.amount / 20, schedule.unit))
+    rate = sw.cosine(settings.lr, over=settings.schedule, warmup="5%")
     learner = sw.Learner(torch.optim.AdamW(model.parameters(), weight_decay=settings.weight_decay), lr=rate)
     trainer = run.trainer(model, objective_with(settings.person_weight), learner)
     trainer.log.print(
@@ -85,7 +84,12 @@ def train(run: sw.Run[Settings]) -> None:
     examples_to_fit = Training(
         Examples(scenes, training, crop_size(run)), layout, balance=settings.balance, augment=settings.augment
     )
-    run.fit(trainer, run.batches(examples_to_fit, collate=collate, loaders=settings.loaders), until=schedule, **options)
+    run.fit(
+        trainer,
+        run.batches(examples_to_fit, collate=collate, loaders=settings.loaders),
+        until=settings.schedule,
+        **options,
+    )
 
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:

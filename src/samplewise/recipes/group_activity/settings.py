@@ -59,7 +59,7 @@ class Settings(sw.Settings):
             self.check_range(name, 0)
         for name in ("dropout", "validation_share"):
             self.check_range(name, 0, 1)
-        sw.Span.parse(self.schedule, "--schedule", wall_time=False, zero=False)
+        self.check_spans("schedule")
         if not self.channels:
             raise sw.UserError("--channels is empty; give one number or more, or use --pixels off")
 

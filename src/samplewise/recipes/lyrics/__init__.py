@@ -61,14 +61,13 @@ def train(run: sw.Run[Settings]) -> None:
     )
 
     model = build_model(run)
-    schedule = sw.Span.parse(settings.schedule)
-    rate = sw.cosine(settings.lr, over=schedule, warmup=sw.Span(schedule.amount / 20, schedule.unit))
+    rate = sw.cosine(settings.lr, over=settings.schedule, warmup="5%")
     learner = sw.Learner(torch.optim.AdamW(model.parameters(), weight_decay=0.1), lr=rate, clip=sw.GlobalNorm(5.0))
     trainer = run.trainer(model, objective, learner)
     trainer.log.print(f"training on {len(training):,} songs, validating on {len(validation):,}")
     batches = run.batches(Songs(training, settings), lengths=[len(song.lines()) for song in training])
     held_out, picture = one_by_one(validation, settings), PictureAtEnd(run, validation)
-    run.fit(trainer, batches, until=schedule, validation=held_out, best="f1", callbacks=[picture])
+    run.fit(trainer, batches, until=settings.schedule, validation=held_out, best="f1", callbacks=[picture])
 
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:

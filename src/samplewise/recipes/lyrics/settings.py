@@ -39,7 +39,7 @@ class Settings(sw.Settings):
         self.check_range("window", 2)
         self.check_range("lr", 0)
         self.check_range("dropout", 0, 1)
-        sw.Span.parse(self.schedule, "--schedule", wall_time=False, zero=False)
+        self.check_spans("schedule")
         if not self.similarities:
             raise sw.UserError("--similarities is empty; give one or more of string, rhyme and length")
 

@@ -63,7 +63,7 @@ class Settings(sw.Settings):
                 raise sw.UserError(f"{flag}={value!r} is out of range; give a number from 0 to 1")
         if self.envs * self.horizon < 2:
             raise sw.UserError("one transition has no others to be compared with; raise --envs or --horizon")
-        sw.Span.parse(self.schedule, "--schedule", wall_time=False, zero=False)
+        self.check_spans("schedule")
 
 
 @dataclass(frozen=True)

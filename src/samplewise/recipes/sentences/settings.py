@@ -42,7 +42,7 @@ class SentenceSettings(sw.Settings):
         self.check_range("lr", 0)
         self.check_range("weight_decay", 0)
         self.check_range("clip", 1e-12)
-        sw.Span.parse(self.schedule, "--schedule", wall_time=False, zero=False)
+        self.check_spans("schedule")
         if self.warmup is not None:
             sw.Span.parse(self.warmup, "--warmup", wall_time=False)
 
@@ -54,6 +54,5 @@ class SentenceSettings(sw.Settings):
             {"params": [each for each in model.parameters() if each.ndim > 1], "weight_decay": self.weight_decay},
             {"params": [each for each in model.parameters() if each.ndim == 1], "weight_decay": 0.0},
         ]
-        schedule = sw.Span.parse(self.schedule)
-        rate = sw.linear(self.lr, over=schedule, warmup=self.warmup or sw.Span(schedule.amount / 20, schedule.unit))
+        rate = sw.linear(self.lr, over=self.schedule, warmup=self.warmup or "5%")
         return sw.Learner(torch.optim.AdamW(groups, betas=(0.9, 0.98)), lr=rate, clip=sw.GlobalNorm(self.clip))

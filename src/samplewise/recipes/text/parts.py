@@ -101,9 +101,9 @@ def _choose_vocabulary(run: sw.Run[TextSettings], unit: Unit, training: Iterator
         return Vocabulary.read(settings.vocab, specials=SPECIALS)
     if settings.init_from is not None and not (settings.min_count or settings.vocab_size):
         # The rows of the other run's tables mean nothing under another numbering.
-        origin = run if run.facts or settings.init_from.is_file() else sw.Run(settings, settings.init_from)
-        if "vocabulary" in origin.facts:
-            return vocabulary_of(origin)
+        facts = run.facts if run.facts or settings.init_from.is_file() else run.facts_of(settings.init_from)
+        if "vocabulary" in facts:
+            return Vocabulary(facts["vocabulary"])
     counts = Counter(training)
     min_count = settings.min_count or (1 if UNKNOWN in counts else unit.min_count)
     return Vocabulary.from_counts(counts, specials=SPECIALS, min_count=min_count, max_size=settings.vocab_size)

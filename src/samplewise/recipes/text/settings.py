@@ -62,6 +62,4 @@ class TextSettings(sw.Settings):
             raise sw.UserError("--validation-share and --test-share leave no text to train on; lower them")
         if self.vocab is not None and (self.min_count or self.vocab_size):
             raise sw.UserError("--vocab fixes the vocabulary; leave out --min-count and --vocab-size")
-        for name in ("schedule", "average", "sample_every"):
-            if (span := getattr(self, name)) is not None:
-                sw.Span.parse(span, "--" + name.replace("_", "-"), wall_time=False, zero=False)
+        self.check_spans("schedule", "average", "sample_every")

@@ -55,8 +55,7 @@ def fit(
 
 def build_learners(model: LanguageModel, settings: TextSettings) -> list[sw.Learner]:
     """The tables have a learner of their own, which with sparse gradients touches only the rows that were used."""
-    schedule = sw.Span.parse(settings.schedule)
-    rate = sw.linear(settings.lr, over=schedule, warmup=sw.Span(schedule.amount / 50, schedule.unit))
+    rate = sw.linear(settings.lr, over=settings.schedule, warmup="2%")
     tables = model.tables()
     others = [parameter for parameter in model.parameters() if parameter not in set(tables)]
     optimizers = [

@@ -81,7 +81,7 @@ class Settings(sw.Settings):
             self.check_range(name, 0, 1)
         if not 0 < self.crop <= 1:
             raise sw.UserError(f"--crop={self.crop!r} is out of range; give a number above 0, and at most 1")
-        sw.Span.parse(self.schedule or "", "--schedule", wall_time=False, zero=False)
+        self.check_spans("schedule")
         if not self.channels:
             raise sw.UserError("--channels is empty; give one number for each block, as in --channels 16 32 64")
         least = 2 ** len(self.channels)

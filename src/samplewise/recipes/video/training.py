@@ -75,7 +75,7 @@ def default_share(videos: list[Video]) -> float:
 def build_learner(settings: Settings, model: Classifier, schedule: sw.Span, videos: int) -> sw.Learner:
     assert settings.lr is not None
     if not settings.preset:
-        rate = sw.cosine(settings.lr, over=schedule, warmup=sw.Span(schedule.amount / 10, schedule.unit))
+        rate = sw.cosine(settings.lr, over=schedule, warmup="10%")
         return sw.Learner(torch.optim.AdamW(model.parameters(), weight_decay=0.05), lr=rate)
     if schedule.unit == "steps":
         raise sw.UserError("the preset counts its rates in samples; give --schedule in epochs or samples")
