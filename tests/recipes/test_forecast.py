@@ -176,6 +176,14 @@ def test_a_period_gives_an_undated_series_its_seasons(tmp_path):
         train(tmp_path / "a.npy", tmp_path / name, "1 step", *options)
     assert scores(tmp_path / "seasonal")["climatology_rmse"] < 0.04 < scores(tmp_path / "flat")["climatology_rmse"]
 
+    run, recent, predict = tmp_path / "seasonal", tmp_path / "recent.npy", ("--start", "next", "--out")
+    np.save(recent, np.load(tmp_path / "a.npy")[33:])
+    assert "test part is unknown" in cli("eval", run, "--data", recent, status=2).err
+    assert "seasons are unknown" in cli("predict", run, recent, status=2).err
+    cli("predict", run, *predict, tmp_path / "whole")
+    cli("predict", run, recent, "--first-frame", 33, *predict, tmp_path / "part")
+    np.testing.assert_array_equal(*(np.load(next((tmp_path / name).glob("*.npy"))) for name in ("whole", "part")))
+
 
 def test_the_split_is_by_time(stack, tmp_path):
     series = read_series(stack)

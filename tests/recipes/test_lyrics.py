@@ -199,3 +199,11 @@ def test_ten_times_the_songs_cost_little_more_than_their_text(tmp_path):
     # A song's matrices and features would take fifteen times its text.
     heap, text = -np.subtract(peak(60), peak(600))
     assert heap < 3 * text
+
+
+def test_a_changed_folder_does_not_pass_for_the_test_part(tmp_path):
+    songs = tmp_path / "songs"
+    write_songs(songs, 20)
+    train(songs, tmp_path / "run", *BRIEF)
+    shutil.copy(next(songs.glob("*.txt")), songs / "new.txt")
+    assert "has changed since the training" in cli("eval", tmp_path / "run", status=2).err

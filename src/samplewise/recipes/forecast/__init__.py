@@ -32,6 +32,8 @@ class PredictOptions(sw.PredictOptions):
     start: str | None = None
     """The first date or frame number to forecast, or 'next' for only what follows the series.
     By default, the start of the test part, or as early as can be if a series is named."""
+    first_frame: int | None = None
+    """For a series with --period and no dates: the number that its first frame has in the training series."""
 
 
 def train(run: sw.Run[Settings]) -> None:
@@ -80,6 +82,11 @@ def train(run: sw.Run[Settings]) -> None:
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     series, calendar = _read_same_scene(run, _given(run.settings.data))
+    if series.dates is None and not _continues_training(run, series):
+        raise sw.UserError(
+            f"{series.source} has no dates, and does not begin with the frames that the run was trained on, so its "
+            "test part is unknown; give that series, with any new frames at its end"
+        )
     firsts = firsts_within(frame_at(series, run.facts["test_from"], "test_from"), len(series), run.settings)
     if not firsts:
         raise sw.UserError(
@@ -105,10 +112,18 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
         raise sw.UserError(
             f"{source} has {len(series)} frames, and a forecast sees {settings.steps_in}; add earlier frames"
         )
+    if series.dates is not None and options.first_frame is not None:
+        raise sw.UserError(f"{source} has dates, which place its frames; leave --first-frame out")
+    if calendar.period and options.first_frame is None and not _continues_training(run, series):
+        raise sw.UserError(
+            f"{source} has no dates, and is not the training series continued, so its seasons are unknown; "
+            "give --first-frame the number that its first frame has in that series"
+        )
     start = options.start or (None if options.inputs else run.facts["test_from"])
     first = 0 if start is None else len(series) if start == "next" else frame_at(series, start, "--start")
     firsts = range(max(first, settings.steps_in), len(series) + 1)
-    windows = Windows(series.frames, calendar.seasons_of(series, settings.steps_out), firsts, settings)
+    seasons = calendar.seasons_of(series, settings.steps_out, options.first_frame or 0)
+    windows = Windows(series.frames, seasons, firsts, settings)
     labels = calendar.labels_of(series, settings.steps_out)
     write_forecasts(out, run.load(build_model(run)), windows, labels, series.georeferencing)
     print(f"{out}: forecasts from {labels[firsts.start]} to {labels[-1]}")
@@ -145,6 +160,10 @@ def _read_same_scene(run: sw.Run[Settings], source: Path) -> tuple[Series, Calen
     if facts["has_quality"] and not series.has_quality:
         warn(f"{source} has no quality layer, unlike the training series, so cloud will be taken for ground")
     return series, calendar
+
+
+def _continues_training(run: sw.Run[Settings], undated: Series) -> bool:
+    return bool(zlib.crc32(undated.frames[: int(run.facts["test_from"])].data) == run.facts["checksum"])
 
 
 def _check_usable(series: Series, start: int, stop: int, part: str) -> None:

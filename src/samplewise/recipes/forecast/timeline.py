@@ -35,10 +35,10 @@ class Calendar(NamedTuple):
         earlier = [day for day in map(date.fromisoformat, self.dates) if day < series.dates[0]]
         return [str(day) for day in series.dates + following(earlier + series.dates, ahead)]
 
-    def seasons_of(self, series: Series, ahead: int = 0) -> np.ndarray:
-        """Return the season of each frame, and of `ahead` more."""
+    def seasons_of(self, series: Series, ahead: int = 0, first_frame: int = 0) -> np.ndarray:
+        """Return the season of each frame, and of `ahead` more. `first_frame` places a series with no dates."""
         place_of = int if self.dates is None else _day_of_year
-        return np.array([self.season_at(place_of(label)) for label in self.labels_of(series, ahead)])
+        return np.array([self.season_at(first_frame + place_of(label)) for label in self.labels_of(series, ahead)])
 
     def season_at(self, place: int) -> int:
         """Return the season of a day of the year, or of a frame number if there are no dates."""

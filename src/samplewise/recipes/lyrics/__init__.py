@@ -89,6 +89,11 @@ def held_out_songs(run: sw.Run[Settings]) -> list[Song]:
     whole = parts.get("train") or parts["validation"]
     if run.facts["unsplit"] == songs.fingerprint(whole):
         return songs.split_off(whole, HELD_OUT_SHARE)[1]
+    if "data" not in run.given:
+        raise sw.UserError(
+            f"{run.settings.data} has changed since the training, and has no test part; "
+            "restore it, or give --data songs that the run has not seen"
+        )
     warn(f"{run.settings.data} has no test part, so all of its {len(whole):,} songs are scored")
     return whole
 
