@@ -203,7 +203,7 @@ def test_ten_times_the_songs_cost_little_more_than_their_text(tmp_path):
 
 def test_a_changed_folder_does_not_pass_for_the_test_part(tmp_path):
     songs = tmp_path / "songs"
-    write_songs(songs, 20)
+    write_songs(songs, range(20))
     train(songs, tmp_path / "run", *BRIEF)
     shutil.copy(next(songs.glob("*.txt")), songs / "new.txt")
     assert "has changed since the training" in cli("eval", tmp_path / "run", status=2).err

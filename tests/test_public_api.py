@@ -1,0 +1,71 @@
+"""What is public stays public. After adding to it, run `python -m tests.test_public_api` to extend the list."""
+
+import dataclasses
+import inspect
+
+import samplewise as sw
+from samplewise import errors
+from samplewise.cli.loading import load_recipe
+from samplewise.compat import cntk, slim
+from samplewise.data.source import Source
+from samplewise.recipes import CATALOG
+from tests.support import ROOT
+
+PINNED = ROOT / "tests" / "public_api.txt"
+# The trainer calls these on the objects that users hand it.
+FOR_THE_ENGINE = {"Learner", "BlockMomentum", "GlobalNorm", "TensorNorm", "Value"}
+
+
+def arguments(function):
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # an exception's own constructor
+        return ""
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"]
+    bare = [each.replace(default=...) if inspect.isfunction(each.default) else each for each in bare]
+    return str(inspect.Signature(bare))
+
+
+def lines_of(name, value):
+    yield name + (arguments(value) if callable(value) else "")
+    if inspect.isclass(value) and name.startswith("sw.") and value.__name__ not in FOR_THE_ENGINE:
+        for member, method in vars(value).items():
+            if not member.startswith("_") and member not in vars(Source):
+                if inspect.isfunction(method):
+                    yield f"{name}.{member}{arguments(method)}"
+                elif isinstance(method, property | classmethod):
+                    yield f"{name}.{member}"
+
+
+def flags_of(kind, base):
+    common = {field.name for field in dataclasses.fields(base)}
+    return [f"--{field.name.replace('_', '-')}" for field in dataclasses.fields(kind) if field.name not in common]
+
+
+def public_lines():
+    for prefix, module, names in (
+        ("sw", sw, sw.__all__),
+        ("errors", errors, ["require", "suggest", "warn"]),
+        ("cntk", cntk, cntk.__all__),
+        ("slim", slim, slim.__all__),
+    ):
+        for name in names:
+            yield from lines_of(f"{prefix}.{name}", getattr(module, name))
+    for name in CATALOG:
+        recipe = load_recipe(name)
+        options = getattr(recipe, "PredictOptions", sw.PredictOptions)
+        yield " ".join([f"train {name}", *flags_of(recipe.Settings, sw.Settings)])
+        yield " ".join([f"predict {name}", *flags_of(options, sw.PredictOptions)])
+
+
+def test_the_public_names_arguments_and_flags_are_the_pinned_ones():
+    assert list(public_lines()) == PINNED.read_text().splitlines()
+
+
+def test_the_api_page_names_everything():
+    page = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in sw.__all__ if f"`sw.{name}`" not in page] == []
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in public_lines()))
