@@ -117,7 +117,7 @@ def test_bad_annotations(tmp_path, row, message):
     [
         ([1, 11, 1, "walking", "test"], "both train and test"),
         ([1, 11, 1, "walkin", "train"], "did you mean 'walking'"),
-        ([1, 11, 1, "walking", "dev"], "give train, validation or test"),
+        ([1, 11, 1, "walking", "spare"], "give train, validation or test"),
         ([1, 41, 1, "walking", "train"], "nobody in frame 41"),
         ([1, 1, 2, "walking", "train"], "on line 2 too"),
         ([3, 1, 2, "walking", "train"], "no 3_annotations.txt"),

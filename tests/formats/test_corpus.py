@@ -111,12 +111,20 @@ def test_ten_times_the_text_costs_ten_times_the_tokens_and_no_more(tmp_path):
             {"train": ["Train/a.txt", "Train/b.txt"], "validation": ["dev/c.txt"]},
         ),
         (["latest.txt", "plays/devil.TXT", "README.txt", "cover.png"], {"all": ["latest.txt", "plays/devil.TXT"]}),
+        (["input.txt", "train.py", "train.bin"], {"all": ["input.txt"]}),
     ],
 )
 def test_parts_are_found_by_name(tmp_path, names, expected):
     for name in names:
         save(tmp_path / name, "a")
     assert find_parts(tmp_path) == {part: [tmp_path / name for name in files] for part, files in expected.items()}
+
+
+def test_texts_that_a_chance_word_leaves_unread_are_named(tmp_path):
+    for name in ("emma.txt", "dracula.txt", "the-great-train-robbery.txt"):
+        save(tmp_path / name, "a")
+    with pytest.warns(UserWarning, match="dracula.txt, emma.txt are named for no part"):
+        find_parts(tmp_path)
 
 
 @pytest.mark.parametrize(("name", "message"), [("cover.png", "holds no .txt"), ("train_dev.txt", "named as both")])

@@ -165,6 +165,15 @@ def test_validation_is_whole_reads_or_a_folder_and_never_random_chunks(tmp_path)
     assert len(read_parts(tmp_path / "chunks").valid) == 2
 
 
+def test_reads_beside_the_training_folder_are_not_trained_on(tmp_path):
+    for folder in ("train", "dev", "eval"):
+        files.write_pair(tmp_path / folder / "r", READS[0])
+    parts = read_parts(tmp_path, validation=tmp_path / "eval")
+    assert [str(read.path) for read in parts.train] == ["train/r"]
+    with pytest.warns(UserWarning, match="such as eval/r, lie outside"):
+        assert [str(read.path) for read in read_parts(tmp_path).valid] == ["dev/r"]
+
+
 def test_chunks_stay_on_disk(tmp_path):
     files.write_chunks(tmp_path, READS)
     chunks = Chunks(tmp_path)

@@ -99,6 +99,7 @@ def test_a_model_json_sets_up_chirons_network_and_is_not_needed_again(data, tmp_
 
 
 def test_the_chiron_preset():
+    assert [basecaller.Settings(preset="chiron", genome=genome).simulated for genome in (None, "g.fa")] == [0, None]
     model = network(preset="chiron")
     branches = [[each.weight.shape for each in block.branch if isinstance(each, nn.Conv1d)] for block in model.front]
     assert [[(shape[0], shape[2]) for shape in branch] for branch in branches] == [[(256, 1), (256, 3), (256, 1)]] * 3

@@ -12,13 +12,13 @@ import numpy as np
 
 from samplewise.errors import UserError, warn
 from samplewise.formats import paths
+from samplewise.formats.paths import Part
 from samplewise.formats.scenes import (
     UNKNOWN,
     Box,
     Clip,
     Layout,
     Line,
-    Part,
     Spool,
     Video,
     Window,
@@ -38,7 +38,6 @@ TEST_SEQUENCES = frozenset(map(str, (5, 6, 7, 8, 9, 10, 11, 15, 16, 25, 28, 29))
 _COLUMNS = ("frame", "x1", "y1", "x2", "y2", "action", "social activity", "track id", "social group id")
 _FILE = re.compile(r"(.+)_annotations\.txt", re.IGNORECASE)
 _LIST_COLUMNS = ("sequence", "frame", "group_activity", "split")
-_PARTS: dict[str, Part] = {"train": "train", "val": "validation", "validation": "validation", "test": "test"}
 
 
 class _Person(NamedTuple):
@@ -162,7 +161,7 @@ def _read_list(path: Path, files: dict[str, Path]) -> _ClipList:
     numbers: dict[str, int] = {}
     with Spool([("sequence", "i4"), ("frame", "i4"), ("line", "i4"), ("activity", "i4")]) as rows:
         for line, (sequence, frame, activity, split) in _list_lines(path):
-            name, part = _sequence_name(line.fields[sequence]), _PARTS.get(line.fields[split].lower())
+            name, part = _sequence_name(line.fields[sequence]), paths.part_named(line.fields[split])
             if name not in files:
                 raise line.error(f"there is no {name:.40}_annotations.txt; add that file, or remove its lines")
             if part is None:

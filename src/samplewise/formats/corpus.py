@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from samplewise.errors import UserError
+from samplewise.errors import UserError, warn
 from samplewise.formats import paths
 from samplewise.formats.text import read_lines
 from samplewise.formats.vocabulary import END, Vocabulary
@@ -18,7 +18,8 @@ from samplewise.formats.vocabulary import END, Vocabulary
 Split = Callable[[str], Iterable[str]]
 """Cuts a line into tokens."""
 
-_PARTS = {"train": "train(ing)?", "validation": "val|valid|validation|dev", "test": "test(ing)?"}
+_PLAIN = (".txt", ".tsv")
+_CODE_AND_BY_PRODUCTS = (".py", ".ipynb", ".sh", ".bin", ".npy", ".pt", ".log", ".bak", ".toml", ".yaml", ".yml")
 _NOT_TEXT = re.compile(r"(readme|licen[cs]e|copying|vocab|vocabulary)([._-].*)?", re.IGNORECASE)
 _PIECE = 1 << 16
 
@@ -45,20 +46,32 @@ def find_parts(data: Path | None) -> dict[str, list[Path]]:
     parts: dict[str, list[Path]] = {}
     for path in paths.entries(data):
         name = re.findall("[a-z]+", path.name.lower())
-        named = [part for part, pattern in _PARTS.items() if any(re.fullmatch(pattern, word) for word in name)]
+        named = [part for part, words in paths.PART_NAMES.items() if set(words) & set(name)]
         if named and (files := _texts(paths.files_under(path) if path.is_dir() else [path])):
             if len(named) > 1:
                 raise UserError(f"{path} is named as both {' and '.join(named)} data; rename it")
             parts.setdefault(named[0], []).extend(files)
     if parts:
+        named_files = {file for files in parts.values() for file in files}
+        if unread := [file.name for file in _plain(paths.entries(data)) if file not in named_files]:
+            warn(
+                f"{data}: {', '.join(unread[:5])}{' and others' * (len(unread) > 5)} are named for no part, and are "
+                "not read; to train on them, move them into a folder named train"
+            )
         return parts
-    if files := [file for file in _texts(paths.files_under(data)) if file.suffix.lower() in (".txt", ".tsv")]:
+    if files := _plain(paths.files_under(data)):
         return {"all": files}
     raise UserError(f"{data} holds no .txt or .tsv files, and none named train, valid or test; check the path")
 
 
 def _texts(files: list[Path]) -> list[Path]:
-    return [file for file in files if not _NOT_TEXT.fullmatch(file.name)]
+    return [
+        file for file in files if not (_NOT_TEXT.fullmatch(file.name) or file.suffix.lower() in _CODE_AND_BY_PRODUCTS)
+    ]
+
+
+def _plain(files: list[Path]) -> list[Path]:
+    return [file for file in _texts(files) if file.suffix.lower() in _PLAIN]
 
 
 @dataclass(frozen=True)
@@ -115,7 +128,8 @@ def numbered_lines(files: Iterable[Path], *, keep_blank: bool = False) -> Iterat
     `keep_blank` also yields the blank lines between others. Those at the ends of a file never mean anything.
     """
     for file in files:
-        started, blank = False, []
+        started = False
+        blank: list[tuple[Path, int, str]] = []
         for number, line in enumerate(read_lines(file), 1):
             if line and not line.isspace():
                 yield from blank

@@ -20,11 +20,6 @@ _NPZ_KEYS = {
     "validation": [("x_val", "y_val"), ("val_images", "val_labels")],
     "test": [("x_test", "y_test"), ("test_images", "test_labels")],
 }
-_FOLDERS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val"),
-    "test": ("test", "testing"),
-}
 _LONGEST_SIDE = 64
 
 Shape = tuple[int, int, int]
@@ -172,7 +167,9 @@ def _read_idx_folder(folder: Path, labelled: bool) -> dict[str, LabelledImages]:
 
 
 def _read_class_folders(root: Path, size: int | None, shape: Shape | None, labelled: bool) -> dict[str, LabelledImages]:
-    folders = {part: folder for part, names in _FOLDERS.items() if (folder := paths.child(root, *names))}
+    folders: dict[str, Path] = {
+        part: folder for part, names in paths.PART_NAMES.items() if (folder := paths.child(root, *names))
+    }
     # A class may be called "train", as a vehicle; a part holds folders.
     folders = {
         part: f

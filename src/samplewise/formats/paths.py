@@ -3,10 +3,23 @@
 import unicodedata
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Literal
 
 from samplewise.errors import UserError, suggest
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini"}
+
+Part = Literal["train", "validation", "test"]
+PART_NAMES: dict[Part, tuple[str, ...]] = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "validate", "dev"),
+    "test": ("test", "testing"),
+}
+
+
+def part_named(name: str) -> Part | None:
+    """Return the part of a data set that a folder or a cell of this name stands for."""
+    return next((part for part, names in PART_NAMES.items() if name.lower() in names), None)
 
 
 def existing(path: Path | str) -> Path:

@@ -7,18 +7,18 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from samplewise.errors import UserError, suggest
+from samplewise.formats.paths import Part
 from samplewise.formats.text import read_lines
 
 UNKNOWN = -1
 """The number of a label that a file gives as `?`."""
 
 Box = tuple[float, float, float, float]
-Part = Literal["train", "validation", "test"]
 
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _MOST_PIXELS = 1e6

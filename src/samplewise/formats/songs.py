@@ -19,7 +19,6 @@ MOST_LINES = 512
 MOST_CHARACTERS = 1000
 """In a line. Both limits bound the cost of comparing every line with every other."""
 
-_PARTS = {"train": ("train", "training"), "validation": ("valid", "validation", "val", "dev"), "test": ("test",)}
 _LIST = "songs.jsonl"
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\x1a"))
 
@@ -77,7 +76,7 @@ def read_songs(root: Path) -> dict[str, list[Song]]:
     folders: dict[str, Path] = {}
     others = []
     for entry in filter(Path.is_dir, paths.entries(root)):
-        part = next((part for part, names in _PARTS.items() if entry.name.lower() in names), None)
+        part = paths.part_named(entry.name)
         if part is None:
             others.append(entry.name)
         elif folders.setdefault(part, entry) != entry:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samplewise.errors import UserError
-from samplewise.formats.paths import child, entries, existing
+from samplewise.formats.paths import PART_NAMES, child, entries, existing
 
-_PART_NAMES = {"train": ("train",), "validation": ("dev", "valid", "validation", "cv"), "test": ("test", "eval")}
+_PART_NAMES = PART_NAMES | {"validation": (*PART_NAMES["validation"], "cv"), "test": (*PART_NAMES["test"], "eval")}
 # In order of preference. `ali.N.gz` comes last, so that its transition ids get their own message.
 _KALDI_TARGETS = (
     r"(pdf|pdfs|targets)\.scp",
@@ -33,7 +33,7 @@ def find_parts(data: Path) -> dict[str, Path]:
     """Return the feature list of each part. A corpus that is not split has the one part "whole"."""
     if existing(data).is_file():
         return {"whole": data}
-    parts = {}
+    parts: dict[str, Path] = {}
     for part, names in _PART_NAMES.items():
         folders = [folder for name in names if (folder := child(data, name)) and folder.is_dir()]
         lists = [*map(_kaldi_features, folders), child(data, *(f"{name}.scp" for name in names))]

@@ -13,11 +13,6 @@ from samplewise.formats import paths
 from samplewise.formats.text import read_lines
 from samplewise.formats.videos import SUFFIXES
 
-PARTS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _COLUMNS = {
     "path": ("path", "filepath", "videopath", "file", "filename", "video", "clip"),
     "label": ("label", "class", "action", "category"),
@@ -125,10 +120,10 @@ def _entry(cells: list[str], layout: _Layout, folder: Path) -> tuple[str, Video]
         if row.get(role) == "":
             raise UserError(f"the {role} is missing; fill it in, or remove the row")
     split = row.get("split", "train")
-    if split.lower() not in PARTS:
-        raise UserError(f"the split {split!r} is unknown; {suggest(split, dict.fromkeys(PARTS.values()))}")
+    if (part := paths.part_named(split)) is None:
+        raise UserError(f"the split {split!r} is unknown; {suggest(split, paths.PART_NAMES)}")
     label, group = (unicodedata.normalize("NFC", row.get(role, "")) for role in ("label", "group"))
-    return PARTS[split.lower()], Video(_local_file(row["path"], folder), label, group)
+    return part, Video(_local_file(row["path"], folder), label, group)
 
 
 def _local_file(name: str, folder: Path) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from samplewise.errors import UserError, warn
 from samplewise.formats import paths
-from samplewise.formats.video_lists import PARTS, Video, read_video_list
+from samplewise.formats.video_lists import Video, read_video_list
 from samplewise.formats.videos import SUFFIXES
 
 _LISTS = ("clips.csv", "videos.csv")
@@ -79,7 +79,7 @@ def _part_folders(root: Path) -> dict[str, Path]:
     entries = [entry for entry in paths.entries(root) if entry.is_dir()]
     for entry in entries:
         # A class may be called "train", as a vehicle; a part holds folders.
-        part = PARTS.get(entry.name.lower()) if any(each.is_dir() for each in paths.entries(entry)) else None
+        part = paths.part_named(entry.name) if any(each.is_dir() for each in paths.entries(entry)) else None
         if part and folders.setdefault(part, entry) != entry:
             raise UserError(f"{root} holds both {folders[part].name} and {entry.name}; merge them")
     if folders and (others := [entry.name for entry in entries if entry not in folders.values()]):

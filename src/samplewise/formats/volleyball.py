@@ -9,7 +9,8 @@ import numpy as np
 
 from samplewise.errors import UserError
 from samplewise.formats import paths
-from samplewise.formats.scenes import Box, Clip, Layout, Line, Part, Video, Window, by_number, lines_of
+from samplewise.formats.paths import Part
+from samplewise.formats.scenes import Box, Clip, Layout, Line, Video, Window, by_number, lines_of
 
 ACTIVITIES = tuple(f"{side}_{play}" for side in "lr" for play in ("pass", "set", "spike", "winpoint"))
 ACTIONS = ("blocking", "digging", "falling", "jumping", "moving", "setting", "spiking", "standing", "waiting")

@@ -1,19 +1,19 @@
 """Finding the parts of a basecaller's data set."""
 
 import zlib
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from samplewise.errors import UserError
+from samplewise.errors import UserError, warn
 from samplewise.formats.nanopore.bonito import Chunks, holds_chunks
 from samplewise.formats.nanopore.chiron import LabelledRead, is_archive, read_pairs
 from samplewise.formats.nanopore.sequences import FASTA_SUFFIXES
-from samplewise.formats.paths import child, entries, existing
+from samplewise.formats.paths import PART_NAMES, child, entries, existing, part_named
 
 Part = Chunks | list[LabelledRead]
 GENOME = ("reference", (*FASTA_SUFFIXES, *(f"{suffix}.gz" for suffix in FASTA_SUFFIXES)))
 PORE_MODEL = ("pore_model", (".tsv", ".model", ".txt", ".csv"))
-_SPLITS = {"valid": "valid", "validation": "valid", "val": "valid", "test": "test"}
 _READS_PER_HELD_OUT = 20
 
 
@@ -30,7 +30,7 @@ def read_parts(data: Path, validation: Path | None = None) -> Parts:
     source = _labelled_signal(data)
     given = None if validation is None else _whole(_labelled_signal(validation))
     if holds_chunks(source):
-        if given is None and (folder := child(source, "validation", "valid")) is not None:
+        if given is None and (folder := child(source, *PART_NAMES["validation"])) is not None:
             given = Chunks(folder)
         if given is None:
             raise UserError(
@@ -38,11 +38,17 @@ def read_parts(data: Path, validation: Path | None = None) -> Parts:
                 "training; name a folder of other reads with --validation"
             )
         return Parts(source, Chunks(source), given, [])
-    splits: dict[str, list[LabelledRead]] = {"train": [], "valid": [], "test": []}
+    splits: defaultdict[str | None, list[LabelledRead]] = defaultdict(list)
     for read in _pairs(source):
-        named = [_SPLITS[name.lower()] for name in read.path.parent.parts if name.lower() in _SPLITS]
-        splits[named[-1] if named else "train"].append(read)
-    train, valid = splits["train"], given or splits["valid"]
+        if validation is None or not (source / read.path).resolve().is_relative_to(validation.resolve()):
+            named = [part for part in map(part_named, read.path.parent.parts) if part]
+            splits[named[-1] if named else None].append(read)
+    if splits["train"] and splits[None]:
+        warn(
+            f"{source}: {len(splits[None]):,} reads, such as {splits[None][0].path}, lie outside train, validation "
+            "and test, and are not used; move them into one of those"
+        )
+    train, valid = splits["train"] or splits[None], given or splits["validation"]
     if not valid:
         ranked = sorted(train, key=lambda read: zlib.crc32(read.path.name.encode(errors="replace")))
         valid = ranked[: max(1, len(train) // _READS_PER_HELD_OUT)]

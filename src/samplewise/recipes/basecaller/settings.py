@@ -34,7 +34,6 @@ _PRESETS: dict[str | None, dict[str, Any]] = {
         "decay": "steps",
         "schedule": "10000 steps",
         "focal_gamma": 0.0,
-        "simulated": 0.0,
     },
 }
 _RATES: dict[str | None, float] = {"muon": 5e-3, "adam": 4e-3, "rmsprop": 1e-3, "sgd": 1e-3, "momentum": 1e-4}
@@ -107,6 +106,8 @@ class Settings(sw.Settings):
         if self.model_json is not None and any(getattr(self, name) is None for name in _FROM_JSON):
             self._fill(read_model_json(self.model_json))
         self._fill(_PRESETS[self.preset])
+        if self.preset == "chiron" and self.genome is None and self.pore_model is None:
+            self._fill({"simulated": 0.0})
         self._fill({"lr": _RATES[self.optimizer]})
 
         super().__post_init__()
@@ -115,7 +116,7 @@ class Settings(sw.Settings):
             self.check_range(name, 0)
         self.check_range("clip", 1e-12)
         _check_beam(self.beam)
-        sw.Span.parse(str(self.schedule), "--schedule", wall_time=False, zero=False)
+        self.check_spans("schedule")
         if not all(0 < share < 1 for share in self.drops):
             raise sw.UserError(f"--drops={self.drops} is out of range; give shares between 0 and 1, as in 0.66 0.83")
         if self.simulated is not None and not 0 <= self.simulated <= 1:

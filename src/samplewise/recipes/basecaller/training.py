@@ -25,7 +25,6 @@ from samplewise.recipes.basecaller.settings import SIMULATED, Settings
 from samplewise.recipes.basecaller.simulator import Mixture, Simulator
 from samplewise.recipes.basecaller.windows import Batch, Pad, frames_needed, windows_of
 
-_WARMUP = 0.02
 _WEIGHT_DECAY = 0.05
 
 
@@ -89,7 +88,7 @@ def build_learners(model: Network, settings: Any) -> list[sw.Learner]:
         drops = [sw.Span(schedule.amount * share, schedule.unit) for share in sorted(settings.drops)]
         rate = sw.step_decay(settings.lr, 0.1, at=drops)
     else:
-        rate = sw.linear(settings.lr, over=schedule, warmup=sw.Span(schedule.amount * _WARMUP, schedule.unit))
+        rate = sw.linear(settings.lr, over=schedule, warmup="2%")
     clip = settings.clip and (sw.GlobalNorm if settings.clip_by == "global" else sw.TensorNorm)(settings.clip)
     return [sw.Learner(optimizer, lr=rate, clip=clip) for optimizer in _optimizers(model, settings.optimizer)]
 

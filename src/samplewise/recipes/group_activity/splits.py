@@ -9,7 +9,8 @@ import numpy as np
 
 from samplewise.errors import UserError, suggest, warn
 from samplewise.formats import collective, paths, volleyball
-from samplewise.formats.scenes import Layout, Part, Scenes, Video
+from samplewise.formats.paths import Part
+from samplewise.formats.scenes import Layout, Scenes, Video
 
 LAYOUTS = {layout.name: layout for layout in (collective.LAYOUT, volleyball.LAYOUT)}
 _EXPECTED = "videos/MATCH/annotations.txt (Volleyball) or annotations/SEQUENCE_annotations.txt (Collective Activity)"

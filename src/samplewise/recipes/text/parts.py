@@ -88,11 +88,12 @@ def vocabulary_of(run: sw.Run[Any]) -> Vocabulary:
 
 def frequencies(tokens: np.ndarray, size: int) -> np.ndarray:
     """Return each token's share of the text, as if each had been seen once more."""
-    counts = np.ones(size)
+    counts: np.ndarray = np.ones(size)
     # `bincount` widens its input to 8 bytes a token.
     for start in range(0, len(tokens), _PIECE):
         counts += np.bincount(tokens[start : start + _PIECE], minlength=size)
-    return counts / counts.sum()
+    counts /= counts.sum()
+    return counts
 
 
 def _choose_vocabulary(run: sw.Run[TextSettings], unit: Unit, training: Iterator[str]) -> Vocabulary:
