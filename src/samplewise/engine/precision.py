@@ -30,8 +30,14 @@ class Precision:
             return function
 
         def in_autocast(*arguments: Any, **keywords: Any) -> Any:
-            with torch.autocast(self._device.type, dtype=self._dtype):
-                return function(*arguments, **keywords)
+            try:
+                with torch.autocast(self._device.type, dtype=self._dtype):
+                    return function(*arguments, **keywords)
+            except RuntimeError as error:
+                if "could not create a primitive descriptor" not in str(error):
+                    raise
+                reason = str(error).partition(". ")[0]
+                raise UserError(f"this CPU cannot run the model in {self._dtype} ({reason}); use fp32") from error
 
         return in_autocast
 

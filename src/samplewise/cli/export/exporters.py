@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.onnx.utils import register_custom_op_symbolic
 
 from samplewise.cli.export.trials import Trial
 from samplewise.engine.export import Export
@@ -20,7 +21,7 @@ OPSET = 18
 def by_tracing(export: Export, example: Trial, path: Path) -> None:
     axes = {name: dict(export.dynamic.get(name, {})) for name in export.inputs}
     # ONNX has this operator, and the tracer does not know it.
-    torch.onnx.register_custom_op_symbolic("aten::asinh", lambda graph, values: graph.op("Asinh", values), OPSET)
+    register_custom_op_symbolic("aten::asinh", lambda graph, values: graph.op("Asinh", values), OPSET)
     _export(export, example, path, dynamo=False, dynamic_axes=axes)
 
 
