@@ -193,8 +193,8 @@ def test_a_mistake_in_the_recipe_is_no_broken_promise(tmp_path):
     assert 'mine.py", line 11' in err and err.count("NameError") == 1 and "engine" not in err
 
 
-@pytest.mark.parametrize("recipe", ["gan", "ppo"])
-def test_the_command_passes_phases_and_a_loop_of_the_recipes_own(recipe, tmp_path):
+@pytest.mark.parametrize("recipe", ["gan", "ppo", "transformer"])
+def test_the_command_passes_phases_an_own_loop_and_batches_by_length(recipe, tmp_path):
     flags, _ = tiny.make(recipe, tmp_path)
     out = cli("check", recipe, *flags).out
     assert "whole against split" in out and "the promises hold" in out

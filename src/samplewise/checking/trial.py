@@ -123,7 +123,8 @@ class TrialTrainer(Trainer):
         return returned
 
     def _begin(self, length: str, owns_order: bool) -> Callable[[], NoReturn]:
-        first, attributes = self._parameters(), attributes_of(self._roots) if self._trial.half == "second" else {}
+        first, first_buffers = self._parameters(), self._watcher.buffers()
+        attributes = attributes_of(self._roots) if self._trial.half == "second" else {}
 
         def finish() -> NoReturn:
             outcome = Outcome(
@@ -131,7 +132,7 @@ class TrialTrainer(Trainer):
                 first=first,
                 last=self._parameters(),
                 buffers=self._watcher.buffers(),
-                seen=self._watcher.sightings(),
+                seen=self._watcher.sightings(first_buffers),
                 attributes=attributes_of(self._roots) if self._trial.half == "first" else attributes,
                 owns_order=owns_order,
                 drifts_by_design=self._drifts_by_design(),

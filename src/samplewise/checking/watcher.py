@@ -37,7 +37,6 @@ class Watcher:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._seen = Sightings()
-        self._first_buffers = self.buffers()
         self._inside: list[tuple[str | None, str]] = []
         self._generators = 0
         for name, module in model.named_modules():
@@ -49,9 +48,9 @@ class Watcher:
         saved = self._model.state_dict()
         return {name: buffer.detach().clone() for name, buffer in self._model.named_buffers() if name in saved}
 
-    def sightings(self) -> Sightings:
+    def sightings(self, first_buffers: Mapping[str, Tensor]) -> Sightings:
         for name, buffer in self.buffers().items():
-            if name in self._first_buffers and checksum(buffer) != checksum(self._first_buffers[name]):
+            if name in first_buffers and checksum(buffer) != checksum(first_buffers[name]):
                 owner = name.rpartition(".")[0]
                 self._seen.pooling[owner] = type(self._model.get_submodule(owner)).__name__
         return self._seen

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from samplewise.checking import STEPS
-from samplewise.checking.feeds import micro_size_for
+from samplewise.checking.feeds import LARGEST_BATCH, micro_size_for
 from samplewise.checking.processes import examine
 from samplewise.checking.trial import Trial, TrialTrainer
 from samplewise.cli import config
@@ -30,7 +30,8 @@ def _train(target: str, given: dict[str, Any], flags: list[str], trial: Trial) -
     recipe = load_recipe(target)
     settings = config.parse_flags(recipe.Settings, given, flags, f"samplewise check {target}")
     # A recipe with a loop of its own cuts its batches by this setting.
-    micro_batch = min(settings.micro_batch or settings.batch, micro_size_for(settings.batch))
+    batch = settings.batch or LARGEST_BATCH  # a recipe may size its batches by length instead
+    micro_batch = min(settings.micro_batch or batch, micro_size_for(batch))
     settings = dataclasses.replace(
         settings, device="cpu", until=f"{trial.steps} steps", micro_batch=micro_batch if trial.cut == "split" else None
     )
