@@ -12,13 +12,16 @@ av = pytest.importorskip("av")
 GREY = Decoding(1, 16, 24, 10)
 
 
-def write_video(path, frames, rate=10, *, codec="mpeg4", times=None, rotation=0):
+def write_video(path, frames, rate=10, *, codec="mpeg4", times=None, rotation=0, title=None):
     """`frames` is uint8 [time, height, width] or [time, height, width, 3], and `times` counts in frames."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file, av.open(file, "w") as video:
         stream = video.add_stream(codec, rate=rate)
-        stream.height, stream.width = frames.shape[1:3]
-        stream.bit_rate, stream.thread_count = 2_000_000, 1
+        encoder = stream.codec_context
+        encoder.height, encoder.width = frames.shape[1:3]
+        encoder.bit_rate, encoder.thread_count = 2_000_000, 1
+        if title:
+            video.metadata["title"] = stream.metadata["title"] = title
         if rotation:
             stream.set_display_rotation(rotation)
         for index, pixels in enumerate(frames):
@@ -88,6 +91,13 @@ def test_a_phone_video_is_turned_upright(tmp_path):
     frame = next(read_frames(write_video(tmp_path / "a.mp4", frames, rotation=90), GREY))[0]
     assert frame.shape == (16, 24)
     assert frame[:, :10].min() > 200 and frame[:, 14:].max() < 50  # anticlockwise, the top goes to the left
+
+
+def test_a_title_in_another_encoding_does_no_harm(tmp_path):
+    path = write_video(tmp_path / "a.avi", counting(3), title="Cafe Paris")
+    assert b"Cafe Paris" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Cafe Paris", "Café Paris".encode("latin-1")))
+    assert numbers_in(read_frames(path, GREY)) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi"])

@@ -45,15 +45,17 @@ def read_frames(path: Path, decoding: Decoding) -> Iterator[np.ndarray]:
         raise Undecodable(f"{path} is no regular file")
     try:
         # Given a name, FFmpeg would read one such as "http:a.mp4" as an address.
-        with (
-            path.open("rb") as file,
-            av.open(file, container_options=_SELF_CONTAINED, metadata_errors="ignore") as video,
-        ):
+        with path.open("rb") as file, av.open(file, container_options=_SELF_CONTAINED, **_lenient(av)) as video:
             scaler = av.video.reformatter.VideoReformatter()
             for frame in _at_rate(_timed_frames(video, av), decoding.rate):
                 yield _pixels(frame, scaler, decoding)
     except (av.FFmpegError, OSError, ValueError) as error:
         raise Undecodable(f"{path} cannot be decoded ({_reason(error, path)})") from error
+
+
+def _lenient(av: Any) -> dict[str, str]:
+    """PyAV before 19 refuses a title that is no UTF-8 unless told not to. Later ones accept it, and lack the option."""
+    return {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
 
 
 def _reason(error: Exception, path: Path) -> str:
@@ -128,4 +130,5 @@ def _pixels(frame: Any, scaler: Any, decoding: Decoding) -> np.ndarray:
         dst_color_range="JPEG",
         threads=1,
     )
-    return np.rot90(np.atleast_3d(scaled.to_ndarray()), turns).transpose(2, 0, 1)
+    pixels: np.ndarray = np.atleast_3d(scaled.to_ndarray())
+    return np.rot90(pixels, turns).transpose(2, 0, 1)
