@@ -106,7 +106,8 @@ def test_two_workers():
     torch.testing.assert_close(on_workers(2, on_the_gpu)[0], on_the_gpu(), rtol=0, atol=1e-12)
 
 
-def test_an_objective_that_cannot_be_captured_is_explained():
+def test_an_objective_that_cannot_be_captured_is_explained_and_leaves_the_gpu_usable():
+    before = noisy_run("3 steps")[1]
     model = nn.Linear(4, 1).double()
     trainer = sw.Trainer(
         model, lambda model, x: model(x[x[:, 0] > 0])[:, 0], sgd(model), device="cuda", compile="graphs"
@@ -114,6 +115,8 @@ def test_an_objective_that_cannot_be_captured_is_explained():
     script = sw.Batches(regression()[0], 37)
     with pytest.raises(sw.UserError, match="cannot capture"):
         trainer.fit(script, until="9 steps")
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert_same_bits(noisy_run("3 steps")[1], before)
 
 
 @pytest.mark.parametrize("name", CATALOG)

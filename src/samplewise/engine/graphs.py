@@ -1,7 +1,8 @@
 """Replaying a whole batch's forward and backward pass as one CUDA graph."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -64,8 +65,7 @@ class Graphs:
         data: Any = map_tensors(Tensor.clone, micro_batch.data)
         graph, buffers = torch.cuda.CUDAGraph(), self._context.buffers.current()
         try:
-            # A checkpoint or a loader may use CUDA in another thread meanwhile.
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            with _capturing(graph):
                 result = self._accumulation.differentiate(micro_batch._replace(data=data), work)
         except RuntimeError as error:
             raise UserError(
@@ -76,3 +76,31 @@ class Graphs:
         if any(old is not new for old, new in zip(buffers, self._context.buffers.current(), strict=True)):
             raise UserError("compile='graphs' cannot replay a module that assigns a new buffer; change it in place")
         return _Captured(graph, tensors_in(data), [parameter.grad for parameter in parameters], result)
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    """`torch.cuda.graph`, after whose failure the process can go on using the GPU."""
+    stream = torch.cuda.current_stream()
+    try:
+        # A checkpoint or a loader may use CUDA in another thread meanwhile.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            yield
+    except RuntimeError:
+        with suppress(RuntimeError):  # the first error is the one that explains
+            _release_generator()
+        raise
+    finally:
+        torch.cuda.set_stream(stream)
+
+
+def _release_generator() -> None:
+    """In torch 2.11 and older, a failed capture blocks the GPU's generator until another one ends well.
+
+    Giving the generator a new state instead would cut it off from the graphs already captured.
+    """
+    graph, scratch = torch.cuda.CUDAGraph(), torch.empty(1, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin(capture_error_mode="thread_local")
+        scratch.zero_()  # torch warns of an empty graph
+        graph.capture_end()
