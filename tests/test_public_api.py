@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import typing
 
 import samplewise as sw
 from samplewise import errors
@@ -27,7 +28,8 @@ def arguments(function):
 
 
 def lines_of(name, value):
-    yield name + (arguments(value) if callable(value) else "")
+    is_type_alias = typing.get_origin(value) is not None
+    yield name + (arguments(value) if callable(value) and not is_type_alias else "")
     if inspect.isclass(value) and name.startswith("sw.") and value.__name__ not in FOR_THE_ENGINE:
         for member, method in vars(value).items():
             if not member.startswith("_") and member not in vars(Source):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from samplewise.errors import require
 
@@ -47,7 +48,7 @@ def line_features(lines: Sequence[str]) -> np.ndarray:
     sizes = np.log1p([len(line) for line in lines])
     last = [line.rstrip(_CLOSERS)[-1:] or " " for line in lines]
     so_far = np.arange(1, len(lines) + 1)[:, None]
-    columns = [
+    columns: list[ArrayLike] = [
         np.ones(len(lines)),  # tells a line from the padding around the song
         sizes - 3.5,
         4 * (sizes - sizes.mean()),
