@@ -13,7 +13,7 @@ from samplewise.data.source import MicroBatch, Position, Reader, Share, Source, 
 from samplewise.data.streams import Streams
 from samplewise.tensors import map_tensors, tensors_in
 
-SMALLEST_BATCH, LARGEST_BATCH = 4, 16
+_SMALLEST_BATCH, LARGEST_BATCH = 4, 16
 
 
 class CannotSlice(Exception):
@@ -37,7 +37,7 @@ def for_trial(source: Source, how: str) -> Source:
         batch = given = source.lanes = min(source.lanes, LARGEST_BATCH)
     else:
         given = source.size if isinstance(source.size, int) else LARGEST_BATCH
-        batch = source.size = max(SMALLEST_BATCH, min(given, LARGEST_BATCH, source.examples))
+        batch = source.size = max(_SMALLEST_BATCH, min(given, LARGEST_BATCH, source.examples))
         # Grouping would give each batch one length, and hide what other lengths do.
         source.lengths, source.total_length, source.loaders = None, None, 0
     source.micro_size = min(source.micro_size or given, micro_size_for(batch)) if how == "split" else batch

@@ -1,8 +1,8 @@
 """Replaying a whole batch's forward and backward pass as one CUDA graph."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -64,34 +64,24 @@ class Graphs:
         (micro_batch,) = work.micro_batches
         data: Any = map_tensors(Tensor.clone, micro_batch.data)
         graph, buffers = torch.cuda.CUDAGraph(), self._context.buffers.current()
+        stream = torch.cuda.current_stream()
         try:
-            with _capturing(graph):
+            # A checkpoint or a loader may use CUDA in another thread meanwhile.
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
                 result = self._accumulation.differentiate(micro_batch._replace(data=data), work)
         except RuntimeError as error:
+            with suppress(RuntimeError):  # the first error is the one that explains
+                _release_generator()
             raise UserError(
                 f"compile='graphs' cannot capture this objective ({str(error.__context__ or error).splitlines()[0]}); "
                 "it must not read values on the host, as .item() and indexing by a mask do: "
                 "use sw.mean(values, mask=...), or leave compile off"
             ) from error
+        finally:
+            torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
         if any(old is not new for old, new in zip(buffers, self._context.buffers.current(), strict=True)):
             raise UserError("compile='graphs' cannot replay a module that assigns a new buffer; change it in place")
         return _Captured(graph, tensors_in(data), [parameter.grad for parameter in parameters], result)
-
-
-@contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-    """`torch.cuda.graph`, after whose failure the process can go on using the GPU."""
-    stream = torch.cuda.current_stream()
-    try:
-        # A checkpoint or a loader may use CUDA in another thread meanwhile.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            yield
-    except RuntimeError:
-        with suppress(RuntimeError):  # the first error is the one that explains
-            _release_generator()
-        raise
-    finally:
-        torch.cuda.set_stream(stream)
 
 
 def _release_generator() -> None:
