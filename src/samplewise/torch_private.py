@@ -155,9 +155,9 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
-def chunk_cat(tensors: list[Tensor], count: int) -> Tensor:
-    """Cut each tensor into `count` padded runs of rows, and return a row for each run, as FSDP2 lays them out."""
-    return torch._chunk_cat([tensor.contiguous() for tensor in tensors], 0, count)
+def chunk_cat(tensors: list[Tensor], out: Tensor) -> None:
+    """Cut each tensor into padded runs of rows, one for each row of `out`, as FSDP2 lays them out."""
+    torch._chunk_cat([tensor.contiguous() for tensor in tensors], 0, len(out), out=out)
 
 
 def start_fsdp(module: Any) -> None:

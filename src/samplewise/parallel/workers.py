@@ -14,6 +14,7 @@ from torch import Tensor
 
 from samplewise import torch_private
 from samplewise.errors import RunError, UserError, WorkerLost
+from samplewise.parallel.scratch import Scratch
 
 T = TypeVar("T")
 
@@ -39,6 +40,7 @@ class Workers:
         self.seconds = 0.0
         self.before_talking: Callable[[], None] = lambda: None
         """With a sharded model, a worker has to serve those that still compute before it can wait for them."""
+        self.scratch = Scratch()
         self._finished: deque[Any] = deque(maxlen=2)  # gloo has two threads
         # Decisions travel between hosts, so that taking one never waits for a GPU.
         needs_gloo = joined and "gloo" not in dist.get_backend()
@@ -145,7 +147,10 @@ class Workers:
         self.bytes_sent += flat.nbytes * sends
         with self._talking():
             if self.sends_in_pairs(total):
-                parts = {rank: torch.empty_like(total) for rank in senders if rank != self.rank}
+                others = [rank for rank in senders if rank != self.rank]
+                parts = dict(
+                    zip(others, self.scratch.empty((len(others), size), total.dtype, total.device), strict=True)
+                )
                 self._swap(parts, {} if slices is None else {peer: slices[peer] for peer in self._peers()})
                 parts |= {} if slices is None else {self.rank: slices[self.rank]}
             else:

@@ -72,7 +72,7 @@ class Unit:
         self.module.reshard()
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
+        return self._exchange.workers.scratch.empty(size, dtype, device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
         """FSDP2's all-gather. Its input already lies in this worker's slice of the output."""
@@ -87,7 +87,7 @@ class Unit:
             own = local(parameter).detach().flatten()
             own = F.pad(own, (0, padded_size(parameter.shape, workers.count) - len(own)))
             pieces.append(own.view(dtype) if dtype is torch.uint8 else own.to(dtype))
-        flat = pieces[0].new_empty(workers.count, sum(map(len, pieces)))
+        flat = self.allocate((workers.count, sum(map(len, pieces))), dtype=dtype, device=pieces[0].device)
         torch.cat(pieces, out=flat[workers.rank])
         return flat.view(-1)
 
@@ -97,9 +97,11 @@ class Unit:
         dtype = max(map(summing_dtype, self.trained), key=lambda each: each.itemsize)
         zero, pending, self.pending = first.new_zeros((), dtype=dtype), self.pending, {}
         gradients = [pending[each].to(dtype) if each in pending else zero.expand(each.shape) for each in self.trained]
-        flat = torch_private.chunk_cat(gradients, count)
+        size = sum(padded_size(each.shape, count) for each in self.trained)
+        flat = self.allocate((count, size), dtype=dtype, device=first.device)
+        torch_private.chunk_cat(gradients, out=flat)
         if self.total is None:
-            self.total = flat.new_zeros(flat.shape[1])
+            self.total = flat.new_zeros(size)
         return flat.view(-1)
 
     def hand_out(self, used: set[Tensor]) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from samplewise import seeds
+from samplewise.parallel.scratch import temporary
 from samplewise.parallel.sharded.rows import local
 
 _UNSET = 0xFF
@@ -17,7 +18,7 @@ _UNSET = 0xFF
 def initialise(model: nn.Module, tensors: Sequence[Tensor], seed: int, device: torch.device) -> None:
     """Give these tensors memory and values. The model's others are on the meta device, where nothing reaches them."""
     for tensor in tensors:
-        fresh = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        fresh = temporary(tensor.shape, tensor.dtype, device)
         _bytes(fresh).fill_(_UNSET)
         replace_values(tensor, fresh)
     with seeds.preserved(device), torch.no_grad():

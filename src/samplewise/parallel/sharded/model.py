@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from samplewise import seeds, torch_private
 from samplewise.errors import UserError
+from samplewise.parallel.scratch import temporary
 from samplewise.parallel.sharded import first_weights
 from samplewise.parallel.sharded.blocks import Blocks, Part, divide, inner_first
 from samplewise.parallel.sharded.exchange import NEEDS_WEIGHTS, Exchange, Unit
@@ -158,7 +159,9 @@ class Sharding:
             own_seed = seeds.derive(seed, seeds.Purpose.WEIGHTS, number)
             first_weights.initialise(self._model, tensors, own_seed, self._device)
             for tensor in tensors:
-                values[tensor] = (tensor.detach()[self._rows(tensor)] if tensor in inside else tensor.detach()).clone()
+                own = tensor.detach()[self._rows(tensor)] if tensor in inside else tensor.detach()
+                values[tensor] = temporary(own.shape, own.dtype, own.device).copy_(own)
+                del own  # a view would keep the tensor from being swapped
                 first_weights.replace_values(tensor, torch.empty_like(tensor, device="meta"))
         return values
 
@@ -167,9 +170,9 @@ class Sharding:
             moved = tensor.detach().to(self._device)
             tensor.grad, tensor.data = None, moved.contiguous() if isinstance(tensor, nn.Parameter) else moved
         elif own.shape == tensor.shape:
-            first_weights.replace_values(tensor, own)
+            first_weights.replace_values(tensor, own.clone())
         else:  # FSDP2 reads only this worker's rows
-            first_weights.replace_values(tensor, own.new_empty(tensor.shape))
+            first_weights.replace_values(tensor, temporary(tensor.shape, own.dtype, own.device))
             tensor.detach()[self._rows(tensor)] = own
 
     def _rows(self, tensor: Tensor) -> slice:

@@ -1,0 +1,44 @@
+"""Large, short-lived tensors that stay out of the host's heap.
+
+There, small tensors settle in the gap that each one leaves, so the next no longer fits, and the process grows by one for
+every block of a sharded model. On a GPU, PyTorch's allocator keeps small and large tensors apart.
+"""
+
+import math
+import mmap
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_SMALLEST_BYTES = 1 << 18
+
+
+def temporary(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return an empty tensor whose memory goes back to the system when it is freed."""
+    return Scratch().empty(shape, dtype, device)
+
+
+class Scratch:
+    """Lends the same memory again and again, which spares the page faults of a new `temporary`."""
+
+    def __init__(self) -> None:
+        self._free: list[mmap.mmap] = []
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """The memory comes back when the tensor and all its views are gone."""
+        size = math.prod(shape) * dtype.itemsize
+        if device.type != "cpu" or size < _SMALLEST_BYTES:
+            return torch.empty(tuple(shape), dtype=dtype, device=device)
+        block = self._take(size)
+        lent = memoryview(block)[:size]  # the tensor's storage is its only owner
+        weakref.finalize(lent, self._free.append, block)
+        return torch.frombuffer(lent, dtype=dtype).view(*shape).data
+
+    def _take(self, size: int) -> mmap.mmap:
+        if fitting := [block for block in self._free if len(block) >= size]:
+            self._free.remove(block := min(fitting, key=len))
+            return block
+        del self._free[:1]  # so there are never more blocks than were in use at once
+        return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
