@@ -67,7 +67,7 @@ def ordered_and_all_reduce():
     for sync in (sw.Ordered(), sw.AllReduce()):
         model = language_model()
         runs[sync] = steps_of(sw.Trainer(model, classification, adamw(model, sync=sync)), data, 3)
-    return show_ratio(*interleaved(runs, 7).values())
+    return show_ratio(*interleaved(runs, 21).values())
 
 
 def ordered():
@@ -90,7 +90,7 @@ def ours_and_fsdp():
             optimizer.step()
             optimizer.zero_grad()
 
-    return show_ratio(*interleaved({"ours": steps_of(trainer, data, 3), "by hand": by_hand}, 7).values())
+    return show_ratio(*interleaved({"ours": steps_of(trainer, data, 3), "by hand": by_hand}, 21).values())
 
 
 def speed():

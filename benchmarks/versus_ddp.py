@@ -16,7 +16,7 @@ from benchmarks.timing import interleaved, show_ratio, table
 MODELS = {
     "tiny MLP": ((64, 64, 64, 10), 200),
     "small MLP": ((784, 256, 256, 10), 100),
-    "wide MLP": ((784, 2048, 2048, 2048, 10), 8),
+    "wide MLP": ((784, 2048, 2048, 2048, 10), 16),
 }
 BATCH = 64
 
@@ -35,7 +35,7 @@ def compare(widths, steps):
             own = index[workers.rank :: workers.count]
             update(peer, optimizer, (inputs.index_select(0, own), targets.index_select(0, own)), foreach=True)
 
-    times = interleaved({"ours": ours, "theirs": theirs}, 7)
+    times = interleaved({"ours": ours, "theirs": theirs}, 31)
     milliseconds = [f"{1000 * statistics.median(seconds) / steps:.3g}" for seconds in times.values()]
     return f"{sum(p.numel() for p in model.parameters()):,}", *milliseconds, show_ratio(times["ours"], times["theirs"])
 

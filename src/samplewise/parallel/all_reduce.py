@@ -102,9 +102,12 @@ class _Overlap:
             for hook in hooks:
                 hook.remove()
 
-    def finish(self) -> None:
+    def start_the_rest(self) -> None:
         while len(self._pending) < len(self._buckets.flat):
             self._start_next()
+
+    def finish(self) -> None:
+        self.start_the_rest()
         self._workers.finish(self._pending)
 
     def _arrive(self, place: int, _: Tensor) -> None:
@@ -128,7 +131,7 @@ class GradientSum:
 
     The workers first tell each other which gradients they hold, so that all agree on the buckets. On a small model
     an exchange costs more than the step, so there the last update's bucket is filled and sent along with that message.
-    On a large one, the last update's buckets are summed while the last backward pass runs, ahead of the message.
+    On a large one, the last update's buckets are summed while the last backward pass runs and the message travels.
     """
 
     def __init__(self, workers: Workers) -> None:
@@ -146,13 +149,15 @@ class GradientSum:
     def __call__(self, parameters: Sequence[Tensor], note: bytes) -> list[bytes]:
         workers, flat, overlap, self._overlap = self._workers, self._buckets.flat, self._overlap, None
         if overlap is not None:
-            overlap.finish()
+            overlap.start_the_rest()
         kinds = [_ABSENT if (grad := p.grad) is None else _SPARSE if grad.is_sparse else _DENSE for p in parameters]
         message = note + bytes([overlap is None or overlap.is_spoiled, *kinds])
         rides_along = bool(parameters) and len(flat) == 1 and workers.sends_directly(flat[0])
         if rides_along:
             self._fill()
         messages = workers.gather_bytes_and_sum_(message, flat[0]) if rides_along else workers.gather_bytes(message)
+        if overlap is not None:
+            overlap.finish()
 
         lacks_sums, *kinds = map(max, *(each[len(note) :] for each in messages))
         is_summed = rides_along or not lacks_sums

@@ -99,9 +99,11 @@ class Workers:
 
     def gather_bytes_and_sum_(self, message: bytes, flat: Tensor) -> list[bytes]:
         """Do `gather_bytes` and `sum_` in one exchange, for a tensor that `sends_directly` takes."""
-        header = torch.frombuffer(bytearray(message), dtype=torch.uint8)
+        parcel = flat.new_empty(flat.nbytes + len(message), dtype=torch.uint8)
+        parcel[: flat.nbytes].view(flat.dtype).copy_(flat)  # torch.cat is several times slower on bytes
+        parcel.numpy().data[flat.nbytes :] = message
         with self._talking():
-            parts = self._gather_directly(torch.cat([flat.view(torch.uint8), header]))
+            parts = self._gather_directly(parcel)
             _add_up([part[: flat.nbytes].view(flat.dtype) for part in parts], flat)
         return [part[flat.nbytes :].numpy().tobytes() for part in parts]
 
@@ -250,8 +252,9 @@ class Workers:
         return [rank for rank in range(self.count) if rank != self.rank]
 
     def _swap(self, incoming: Mapping[int, Tensor], outgoing: Mapping[int, Tensor]) -> None:
-        pending: list[Any] = [dist.irecv(tensor, peer, group=self._hosts) for peer, tensor in incoming.items()]
-        pending += [dist.isend(tensor, peer, group=self._hosts) for peer, tensor in outgoing.items()]
+        # Neither call waits for the peer. With gloo, this order is measurably faster than receiving first.
+        pending: list[Any] = [dist.isend(tensor, peer, group=self._hosts) for peer, tensor in outgoing.items()]
+        pending += [dist.irecv(tensor, peer, group=self._hosts) for peer, tensor in incoming.items()]
         for work in pending:
             work.wait()
 
