@@ -23,25 +23,33 @@ BATCH = 64
 
 def compare(widths, steps):
     inputs, targets = workloads.clusters(BATCH * steps, widths[:1], widths[-1])
-    model, peer = workloads.mlp(*widths), DistributedDataParallel(workloads.mlp(*widths), gradient_as_bucket_view=True)
+    model = workloads.mlp(*widths)
     trainer = sw.Trainer(model, objective, sw.Learner(torch.optim.Adam(model.parameters()), clip=sw.GlobalNorm(1.0)))
-    optimizer, workers = torch.optim.Adam(peer.parameters(), fused=True), trainer.workers
+    workers = trainer.workers
 
     def ours():
         trainer.fit(sw.Batches((inputs, targets), BATCH), until=f"{trainer.clock.steps + steps} steps")
 
-    def theirs():
-        for index in torch.randperm(len(inputs)).split(BATCH):
-            own = index[workers.rank :: workers.count]
-            update(peer, optimizer, (inputs.index_select(0, own), targets.index_select(0, own)), foreach=True)
+    def ddp_on(group):
+        peer = DistributedDataParallel(workloads.mlp(*widths), process_group=group, gradient_as_bucket_view=True)
+        optimizer = torch.optim.Adam(peer.parameters(), fused=True)
 
-    times = interleaved({"ours": ours, "theirs": theirs}, 31)
-    milliseconds = [f"{1000 * statistics.median(seconds) / steps:.3g}" for seconds in times.values()]
-    return f"{sum(p.numel() for p in model.parameters()):,}", *milliseconds, show_ratio(times["ours"], times["theirs"])
+        def run():
+            for index in torch.randperm(len(inputs)).split(BATCH):
+                own = index[workers.rank :: workers.count]
+                update(peer, optimizer, (inputs.index_select(0, own), targets.index_select(0, own)), foreach=True)
+
+        return run
+
+    # A new group's threads are scheduled as PyTorch leaves them. The default group's are as sw.setup has set them.
+    runs = {"ours": ours, "stock": ddp_on(torch.distributed.new_group()), "tuned": ddp_on(None)}
+    own, *peers = interleaved(runs, 21).values()
+    size, milliseconds = sum(each.numel() for each in model.parameters()), 1000 * statistics.median(own) / steps
+    return f"{size:,}", f"{milliseconds:.3g}", *(show_ratio(own, each) for each in peers)
 
 
 if __name__ == "__main__":
     sw.setup(device="cpu")
     rows = [[name, *compare(*sizes)] for name, sizes in MODELS.items()]
     if torch.distributed.get_rank() == 0:
-        table("Time per step", ["Model", "parameters", "samplewise, ms", "DDP, ms", "ratio"], rows)
+        table("Time per step", ["Model", "parameters", "ms", "over DDP", "over DDP on our process group"], rows)

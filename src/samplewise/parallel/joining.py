@@ -6,8 +6,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -32,8 +32,24 @@ def join(device: torch.device, timeout: timedelta) -> None:
     backend = backend_for(cards)
     if backend == "gloo" and rank == 0 and all(cards) and torch.cuda.device_count() > len(set(cards)):
         warn(f"several workers share {device}, while another GPU is idle; write device='cuda' to give each its own")
-    dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout)
+    with _starting_batch_threads() if backend == "gloo" else nullcontext():
+        dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout)
     atexit.register(_Departure(store, rank).leave)
+
+
+@contextmanager
+def _starting_batch_threads() -> Iterator[None]:
+    """Threads started inside inherit Linux's SCHED_BATCH, under which one that wakes up does not preempt another.
+
+    gloo's socket thread polls a lock that the training thread holds while it sends. When every core is busy, it would
+    take that very thread's core, and spin there for a whole time slice.
+    """
+    with ExitStack() as afterwards:
+        with suppress(OSError):  # a sandbox may refuse
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                afterwards.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def card_of(device: torch.device) -> str:

@@ -252,9 +252,8 @@ class Workers:
         return [rank for rank in range(self.count) if rank != self.rank]
 
     def _swap(self, incoming: Mapping[int, Tensor], outgoing: Mapping[int, Tensor]) -> None:
-        # Neither call waits for the peer. With gloo, this order is measurably faster than receiving first.
-        pending: list[Any] = [dist.isend(tensor, peer, group=self._hosts) for peer, tensor in outgoing.items()]
-        pending += [dist.irecv(tensor, peer, group=self._hosts) for peer, tensor in incoming.items()]
+        pending: list[Any] = [dist.irecv(tensor, peer, group=self._hosts) for peer, tensor in incoming.items()]
+        pending += [dist.isend(tensor, peer, group=self._hosts) for peer, tensor in outgoing.items()]
         for work in pending:
             work.wait()
 
