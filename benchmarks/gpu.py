@@ -191,6 +191,7 @@ def measure(name, contender, toy):
         contextlib.redirect_stdout(io.StringIO()),
         warnings.catch_warnings(action="ignore"),
     ):
+        warnings.filterwarnings("error", ".*without CUDA graphs")  # or "max" would time something else
         CONTENDERS[contender](job, device, job.steps * (WARM_ROUNDS + ROUNDS), tick)
     seconds = statistics.median(end - start for start, end in pairwise(marks[WARM_ROUNDS - 1 :]))
     return f"{1000 * seconds / job.steps:.3g} ms" + (

@@ -19,9 +19,11 @@ def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     if isinstance(nest, Tensor):
         return function(nest)
     if isinstance(nest, PackedSequence):
-        data = function(nest.data)
-        # Its batch sizes must stay on the CPU, which its own `to` knows.
-        return nest._replace(data=data).to(data.device) if data is not None else nest
+        if (data := function(nest.data)) is None:
+            return nest
+        # Its indices follow the data, and its batch sizes stay on the CPU.
+        indices = map_tensors(lambda each: each.to(data.device), (nest.sorted_indices, nest.unsorted_indices))
+        return PackedSequence(data, nest.batch_sizes, *indices)
     if isinstance(nest, tuple | list):
         items = [map_tensors(function, item) for item in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)

@@ -137,6 +137,22 @@ def capturing_old_nodes() -> Iterator[None]:
         switch(False)
 
 
+@contextmanager
+def own_blas_work_space() -> Iterator[None]:
+    """Otherwise all graphs of a stream share cuBLAS's work space, and torch 2.13 frees it with the first to go."""
+    clear = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
+    clear()
+    try:
+        yield
+    finally:
+        clear()
+
+
+def stop_allocating_to(pool: Any) -> None:
+    """Before torch 2.13, the allocator thinks that a failed capture goes on, and stops freeing some tensors."""
+    getattr(torch._C, "_cuda_endAllocateToPool", lambda *_: None)(torch.cuda.current_device(), pool)
+
+
 def _collective(name: str, older_name: str) -> Any:
     return getattr(torch.distributed, name, None) or getattr(torch.distributed, older_name, None)
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from samplewise.engine import graphs, verdict
+from samplewise.engine import capture, graphs, verdict
 from samplewise.objective import calling
 
 
@@ -59,7 +59,7 @@ def capturing(pool):
         with torch.random.fork_rng([]), graph:
             yield graph
     except RuntimeError as error:
-        raise graphs._CannotCapture(f"it reads values on the host ({error})") from error
+        raise capture.CannotCapture(f"it reads values on the host ({error})") from error
     finally:
         graph.undo()
 
@@ -72,8 +72,8 @@ def slope(weight, divisor, total):
 def imitate(monkeypatch):
     monkeypatch.setattr(verdict, "DEVICES", ("cpu",))
     monkeypatch.setattr(graphs, "DEVICES", ("cpu",))
-    monkeypatch.setattr(graphs, "_capturing", capturing)
-    monkeypatch.setattr(graphs, "_new_pool", object)
+    monkeypatch.setattr(capture, "capturing", capturing)
+    monkeypatch.setattr(capture, "new_pool", object)
     monkeypatch.setattr(calling, "_slope", slope)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(Recording, "replays", 0)

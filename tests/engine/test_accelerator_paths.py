@@ -12,8 +12,9 @@ from torch.overrides import TorchFunctionMode
 import samplewise as sw
 from samplewise.data import prefetch
 from samplewise.data.source import Position, Reader
-from samplewise.engine import agenda, verdict
+from samplewise.engine import agenda, graphs, verdict
 from samplewise.parallel.process import current_workers
+from samplewise.tensors import to_device
 from tests import problems
 from tests.engine import accelerator
 from tests.problems import PAD, mlp, regression, sgd, squared_error
@@ -93,7 +94,26 @@ def two_denominators(fit):
     fit(model, problems.two_denominators, adam(model), data=batches)
 
 
+class CachedPositions(nn.Embedding):
+    """Replaces its table when a longer input comes, as rotary embeddings do."""
+
+    table = torch.zeros(0)
+
+    def forward(self, tokens):
+        if len(self.table) < tokens.shape[1]:
+            self.table = torch.arange(tokens.shape[1], device=tokens.device, dtype=self.weight.dtype).sin()
+        return super().forward(tokens) + self.table[: tokens.shape[1], None]
+
+
+def a_table_that_grows(fit):
+    model = CachedPositions(7, 3, dtype=torch.float64)
+    rows = [torch.randint(7, (9 if number // 2 == 10 else 4,)) for number in range(60)]
+    batches = sw.Batches(rows, 2, shuffle=False)
+    fit(model, lambda model, tokens: model(tokens).square().mean((1, 2)), adam(model), data=batches)
+
+
 SCENARIOS = [
+    a_table_that_grows,
     dropout_and_batch_norm,
     accumulation,
     scheduler_and_tensor_norm,
@@ -208,6 +228,31 @@ def test_what_cannot_be_captured_still_runs_and_says_why(objective, reason, tmp_
     (said,) = run(scenario, tmp_path / "max", "max")
     assert "runs without CUDA graphs" in said and reason in said
     assert_same(weights_of(tmp_path / "max"), weights_of(tmp_path / "plain"))
+
+
+def test_a_graph_keeps_the_tables_that_it_reads(tmp_path, monkeypatch):
+    accelerator.imitate(monkeypatch)
+    capture, captured = graphs.Graphs._capture, []
+    monkeypatch.setattr(graphs.Graphs, "_capture", lambda *given: captured.append(capture(*given)) or captured[-1])
+    run(a_table_that_grows, tmp_path, "max")
+    assert [[len(table) for table in each.constants] for each in captured] == [[4]]
+
+
+def test_a_recurrent_layers_own_dropout_is_never_replayed(tmp_path, monkeypatch):
+    def scenario(fit):
+        model = problems.Recurrent()
+        model.lstm = nn.LSTM(5, 5, 2, batch_first=True, dropout=0.2).double()
+        fit(model, problems.next_token, sgd(model), data=sw.Streams(problems.token_stream(), 4, 5), until="6 steps")
+
+    accelerator.imitate(monkeypatch)
+    (said,) = run(scenario, tmp_path, "max")
+    assert "a recurrent layer's own dropout" in said and not accelerator.Recording.replays
+
+
+def test_a_packed_sequence_takes_its_indices_to_the_device():
+    packed = nn.utils.rnn.pack_sequence([torch.ones(1), torch.ones(2)], enforce_sorted=False)
+    moved, _ = to_device((packed, torch.ones(2)), torch.device("meta"))
+    assert [part.device.type for part in moved] == ["meta", "cpu", "meta", "meta"]
 
 
 class Opaque:

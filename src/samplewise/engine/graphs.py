@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samplewise import seeds, torch_private
 from samplewise.data.source import MicroBatch
+from samplewise.engine import capture
 from samplewise.engine.accumulation import Divisors, Work
+from samplewise.engine.capture import CannotCapture
 from samplewise.engine.phase import Roster
 from samplewise.engine.state import TrainState
 from samplewise.errors import UserError, warn
@@ -23,10 +25,6 @@ DEVICES = ("cuda",)
 _EAGER_RUNS = 3
 _MOST_GRAPHS = 64
 _MOST_RESETS = 16
-
-
-class _CannotCapture(Exception):
-    pass
 
 
 @dataclass(slots=True)
@@ -43,6 +41,8 @@ class _Captured(NamedTuple):
     outputs: Any
     parameters: list[Tensor]
     """Those that get a gradient."""
+    constants: list[Tensor]
+    """The graph knows these only by address, and a module drops its cached table when a longer input outgrows it."""
 
 
 class Graphs:
@@ -80,7 +80,7 @@ class Graphs:
     def forward(self, micro_batch: MicroBatch, work: Work) -> Output:
         carried = self._state.carried.get(self._prefix, {}).get(micro_batch.number)
         captured = self._find(micro_batch, carried, work)
-        self._reseed(micro_batch, work)  # before a capture, this would have cuDNN's RNN read a new seed on the host
+        self._reseed(micro_batch, work)  # a capture may have drawn numbers
         if captured is None:
             return self._objective(micro_batch, work.clock, carried)
         if captured.inputs:
@@ -103,7 +103,7 @@ class Graphs:
             )
             return None
         self._follow_setting()
-        if work.is_split and self._has_narrow_parameters:
+        if work.is_split and self._has_narrow_parameters and not self._is_off:
             self._give_up(
                 "gradients of 16-bit parameters are accumulated in float32; keep the trainable ones in float32"
             )
@@ -117,7 +117,7 @@ class Graphs:
             return None
         try:
             self._captured[key] = self._capture(micro_batch, carried, work, is_first)
-        except _CannotCapture as error:
+        except CannotCapture as error:
             if self._insists:
                 raise UserError(
                     f"compile='graphs' cannot capture this objective: {error}, or leave compile off"
@@ -144,6 +144,8 @@ class Graphs:
             self._seen, self._captured, self._sums = Counter(), {}, {}
             if self._resets > _MOST_RESETS:
                 self._give_up("the model keeps being changed between steps")
+            elif any(map(_has_cudnn_dropout, state.model.modules())):
+                self._give_up("a replay cannot seed a recurrent layer's own dropout; put nn.Dropout between layers")
 
     def _hand_over(self, parameters: list[Tensor]) -> None:
         """Make `.grad` the tensor that the graph writes, with the sum so far if it adds to that."""
@@ -160,8 +162,9 @@ class Graphs:
         data, carried = map_tensors(Tensor.clone, (micro_batch.data, carried))
         self._sums |= {each: torch.zeros_like(each) for each in self._parameters if each not in self._sums}
         buffers, generators = [*state.model.buffers()], seeds.host_states()
-        self._pool = self._pool or _new_pool()
-        with _without_gradients(self._parameters), _capturing(self._pool) as graph:
+        constants = _constants_of(state.model)
+        self._pool = self._pool or capture.new_pool()
+        with _without_gradients(self._parameters), capture.capturing(self._pool) as graph:
             output = self._objective(micro_batch._replace(data=data), work.clock, carried)
             divisors = output.counts() if provisional is None else [provisional] * len(output.loss)
             torch_private.backward_function()(*output.gradients(divisors, state.precision.scale))
@@ -171,11 +174,11 @@ class Graphs:
                 write([self._sums[each] for each in used], [each.grad for each in used])
         if any(old is not new for old, new in zip(buffers, state.model.buffers(), strict=False)):
             state.buffers.rewind()
-            raise _CannotCapture("a module assigns a new buffer; change it in place")
+            raise CannotCapture("a module assigns a new buffer; change it in place")
         if generators != seeds.host_states():
-            raise _CannotCapture("it draws random numbers on the host; draw them on the device")
+            raise CannotCapture("it draws random numbers on the host; draw them on the device")
         outputs = [(1.0, 0.0, count) for count in output.counts()], output.samples, output.means, output.state
-        return _Captured(graph, tensors_in((data, carried)), outputs, used)
+        return _Captured(graph, tensors_in((data, carried)), outputs, used, constants)
 
     def _give_up(self, reason: str) -> None:
         self._is_off, self._captured, self._sums = True, {}, {}
@@ -195,37 +198,11 @@ def _without_gradients(parameters: list[Tensor]) -> Iterator[None]:
             parameter.grad = gradient
 
 
-def _new_pool() -> Any:
-    return torch.cuda.graph_pool_handle()
+def _has_cudnn_dropout(module: nn.Module) -> bool:
+    """cuDNN keeps that dropout's state in a buffer of its own, which each new seed replaces."""
+    return isinstance(module, nn.RNNBase) and module.training and module.dropout > 0
 
 
-@contextmanager
-def _capturing(pool: Any) -> Iterator[Any]:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-    try:
-        # A checkpoint or a loader may use CUDA in another thread meanwhile.
-        with torch_private.capturing_old_nodes(), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            yield graph
-    except RuntimeError as error:
-        with suppress(RuntimeError):  # the first error is the one that explains
-            _release_generator()
-        if isinstance(error, torch.OutOfMemoryError) or isinstance(error.__context__, torch.OutOfMemoryError):
-            raise _CannotCapture("the graph does not fit the GPU's memory; give a smaller micro-batch") from error
-        raise _CannotCapture(
-            f"it seems to read values on the host ({str(error.__context__ or error).splitlines()[0]}), as .item() and "
-            "indexing by a mask do; use sw.mean(values, mask=...)"
-        ) from error
-    finally:
-        torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
-
-
-def _release_generator() -> None:
-    """In torch 2.11 and older, a failed capture blocks the GPU's generator until another one ends well.
-
-    Giving the generator a new state instead would cut it off from the graphs already captured.
-    """
-    graph, scratch = torch.cuda.CUDAGraph(), torch.empty(1, device="cuda")
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin(capture_error_mode="thread_local")
-        scratch.zero_()  # torch warns of an empty graph
-        graph.capture_end()
+def _constants_of(model: nn.Module) -> list[Tensor]:
+    attributes = (each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor))
+    return [each.detach() for each in (*model.buffers(), *attributes) if not each.requires_grad]
