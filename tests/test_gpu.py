@@ -1,5 +1,6 @@
 """The CUDA path."""
 
+import gc
 import json
 import math
 import warnings
@@ -10,11 +11,13 @@ from torch import nn
 
 import samplewise as sw
 from samplewise.engine import agenda, verdict
+from samplewise.objective.totals import Totals
+from samplewise.parallel.workers import Workers
 from samplewise.recipes import CATALOG
 from tests import problems
 from tests.engine import test_accelerator_paths as paths
 from tests.learners.test_learner import FUSED, against_stock
-from tests.parallel import same_bits, scenarios
+from tests.parallel import same_bits, scenarios, test_sharded
 from tests.parallel.forks import on_workers
 from tests.problems import PAD, mlp, regression, sgd, squared_error
 from tests.recipes import tiny
@@ -83,15 +86,19 @@ def test_graphs_replay_the_same_run(precision, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"micro_size": 4}, {"compile": "graphs"}, {"compile": "max"}])
 def test_a_step_does_not_wait_for_the_gpu(options, monkeypatch):
     monkeypatch.setattr(agenda, "_REDRAW_SECONDS", 1e9)
+    # Torch's debug mode does not report a wait for an event, which is how the totals are read at once.
+    read, reads = Totals.read, []
+    monkeypatch.setattr(Totals, "read", lambda *given: reads.append(1) or read(*given))
 
     def syncs(steps):
+        reads.clear()
         with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")
             try:
                 noisy_run(f"{steps} steps", **options)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+        return len(reads) + sum("called a synchronizing" in str(warning.message) for warning in caught)
 
     syncs(30)
     assert syncs(60) == syncs(30)
@@ -124,6 +131,21 @@ def test_an_objective_that_cannot_be_captured_is_explained_and_leaves_the_gpu_us
         trainer.fit(script, until="9 steps")
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert_same_bits(noisy_run("3 steps")[1], before)
+
+
+def test_a_failed_capture_leaves_no_memory_behind():
+    def reserved_after_a_run():
+        model = nn.Linear(1 << 12, 1 << 10)
+        trainer = sw.Trainer(model, lambda model, x: model(x)[x[:, 0] > 0][:, 0], sgd(model), compile="max")
+        with pytest.warns(sw.SamplewiseWarning, match="without CUDA graphs"):
+            trainer.fit(sw.Batches([*torch.randn(512, 1 << 12)], 256), until="20 steps")
+        del model, trainer
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    first = reserved_after_a_run()
+    assert reserved_after_a_run() <= first
 
 
 @pytest.mark.parametrize("name", CATALOG)
@@ -186,8 +208,10 @@ def test_auto_stays_within_the_gpus_memory():
 
 
 def sharded_on_nccl(folder, shard):
+    """FSDP2 gathers nothing for one worker, so only the gradients go through NCCL."""
     if shard:
         torch.distributed.init_process_group("nccl")
+        Workers.sends_in_pairs = lambda *_: False
     sw.setup(0)
     model = same_bits.Transformer(dropout=0.0).double()
     same_bits.train(model, same_bits.classification, same_bits.sentences(), folder, learners=sgd(model), shard=shard)
@@ -197,3 +221,18 @@ def test_sharding_through_nccl_on_one_card(tmp_path):
     for shard in (False, True):
         on_workers(1, sharded_on_nccl, tmp_path / str(shard), shard)
     assert_same(weights_of(tmp_path / "True"), weights_of(tmp_path / "False"))
+
+
+def sharded_runs(root, shard):
+    sw.setup(0)
+    test_sharded.recurrent(root / "recurrent", kind=nn.GRU, shard=shard)
+    for steps in (3, 6):
+        test_sharded.tied_and_averaged(root / "resumed", steps, shard=shard)
+
+
+def test_two_sharded_workers(tmp_path):
+    """They use NCCL if there are two cards, and gloo if they share one."""
+    for count in (1, 2):
+        on_workers(count, sharded_runs, tmp_path / str(count), count > 1)
+    for name in ("recurrent", "resumed"):
+        assert_same(weights_of(tmp_path / "2" / name), weights_of(tmp_path / "1" / name))

@@ -121,3 +121,20 @@ def test_a_torchrun_job_that_loses_a_node_goes_on_with_fewer(tmp_path):
     assert "on cpu, 2 workers" in said and "on cpu, going on from" in said
     losing_a_node.train(tmp_path / "alone")
     assert_same(weights_of(tmp_path / "lost"), weights_of(tmp_path / "alone"))
+
+
+def scheduling_policies():
+    sw.setup(device="cpu")
+    sockets = [each for each in Path("/proc/self/task").iterdir() if "gloo_tcp" in (each / "comm").read_text()]
+    return os.sched_getscheduler(0), {os.sched_getscheduler(int(each.name)) for each in sockets}
+
+
+def can_change_policy():
+    probe = "import os; os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))"
+    return subprocess.run([sys.executable, "-S", "-c", probe], capture_output=True).returncode == 0
+
+
+def test_gloos_threads_do_not_preempt_training_whose_own_policy_stays():
+    if not can_change_policy():
+        pytest.skip("this system has no SCHED_BATCH")
+    assert on_workers(2, scheduling_policies) == [(os.sched_getscheduler(0), {os.SCHED_BATCH})] * 2

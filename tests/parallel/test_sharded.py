@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ from torch import nn
 
 import samplewise as sw
 from samplewise.learners import rules
-from samplewise.parallel.sharded.rows import is_sharded, local
+from samplewise.parallel import scratch
+from samplewise.parallel.sharded.rows import is_sharded, local, take_own
 from samplewise.parallel.workers import Workers
-from samplewise.runs import large_tensors
+from samplewise.runs import large_tensors, reading
 from tests import problems
 from tests.parallel import same_bits
 from tests.parallel.forks import on_workers
@@ -178,7 +180,24 @@ def resumed_with_norms_in_the_state(folder, **options):
         train(model, classification, doubles(), folder, RemembersNorms(model.parameters()), steps, **options)
 
 
+class MovesItsWeights(nn.GRU):
+    """Does on the CPU what any recurrent layer does for cuDNN."""
+
+    def flatten_parameters(self):
+        for weight in filter(lambda each: not is_sharded(each), self._flat_weights):
+            weight.data = weight.data.clone()
+
+
+def recurrent(folder, kind=MovesItsWeights, **options):
+    def objective(model, batch):
+        return classification(model[2], (model[1](model[0](batch[0]))[0], batch[1]))
+
+    model = nn.Sequential(nn.Embedding(23, 5), kind(5, 5, batch_first=True), nn.Linear(5, 23)).double()
+    train(model, objective, sentences(), folder, **options)
+
+
 SCENARIOS = [
+    recurrent,
     resumed_with_norms_in_the_state,
     tied_and_averaged,
     batch_norm_and_a_nan,
@@ -257,9 +276,20 @@ def shares_of_loaded_weights(root):
     return share, trainer.evaluate(sw.Batches(sentences(), 9))["loss"]
 
 
+def copies_of_resumed_moments(root):
+    """Count the optimizer's tensors that are not the very ones that were read onto the device."""
+    read = []
+    with mock.patch.object(reading, "take_own", lambda *given, mesh: read.append(take_own(*given, mesh)) or read[-1]):
+        model = Transformer().double()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-5)
+        sw.Trainer(model, classification, optimizer, run_dir=root / "resumed", average="3 steps", shard=True)
+    moments = {local(state["exp_avg"]).data_ptr() for state in optimizer.state.values()}
+    return len(moments - {local(each).data_ptr() for each in read}), len(moments)
+
+
 def run_all(root):
     count = int(os.environ["WORLD_SIZE"])
-    large_tensors._LEAST_BYTES = 2000
+    large_tensors._LEAST_BYTES, scratch._SMALLEST_BYTES = 2000, 64
     outputs = {each.__name__: run(each, root / f"{each.__name__}-{count}", shard=count > 1) for each in SCENARIOS}
     for scenario in ORDERED if count != 2 else ORDERED[:2]:
         run(scenario, root / f"ordered-{scenario.__name__}-{count}", shard=True)
@@ -269,6 +299,7 @@ def run_all(root):
         run(tied_and_averaged, root / "left alone", steps=9)
     if count == 2:
         outputs["loaded"] = shares_of_loaded_weights(root), logged(root / "resumed")
+        outputs["copies"] = copies_of_resumed_moments(root)
         with_damage(root, count)
         Workers.sends_in_pairs = lambda *_: False  # the route of tensors on a GPU
         run(layer_drop, root / "collectives", shard=True)
@@ -319,6 +350,21 @@ def test_a_sharded_runs_weights_load_whole_with_and_without_samplewise(runs):
     model.load_state_dict(load_file(folder / "model.safetensors"))
     sw.load_weights(other := Transformer().double(), folder)
     assert_same_bits(other.state_dict(), model.state_dict())
+
+
+def test_a_resumed_worker_holds_its_optimizer_state_once(runs):
+    assert [worker["copies"] for worker in runs[1][2]] == [(0, 26)] * 2
+
+
+def test_autocast_keeps_no_copy_of_a_sharded_models_weights():
+    def objective(model, batch):
+        caches.append(torch.is_autocast_cache_enabled())
+        return classification(model, batch)
+
+    caches = []
+    for shard in (True, False):
+        sw.Trainer(Transformer(), objective, precision="bf16", shard=shard).evaluate(sw.Batches(sentences(4), 4))
+    assert caches == [False, True]
 
 
 def test_each_worker_loads_its_share_of_a_weights_file(runs):

@@ -16,7 +16,7 @@ _GROWTH_UPDATES = 2000
 class Precision:
     """With fp16, an update that overflows is computed again at half the scale, so no batch is lost to it."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, *, is_sharded: bool = False) -> None:
         if name not in _DTYPES:
             raise UserError(f"precision={name!r} is unknown; {suggest(str(name), _DTYPES)}")
         self.name = name
@@ -24,6 +24,8 @@ class Precision:
         self.scale = _FIRST_SCALE if self.is_scaled else 1.0
         self._dtype = _DTYPES[name]
         self._device = device
+        # The cache would hold a 16-bit copy of every block until the objective returns.
+        self._caches_weights = False if is_sharded else None
         self._good_updates = 0
         self._first_try: float | None = None
 
@@ -33,7 +35,7 @@ class Precision:
 
         def in_autocast(*arguments: Any, **keywords: Any) -> Any:
             try:
-                with torch.autocast(self._device.type, dtype=self._dtype):
+                with torch.autocast(self._device.type, dtype=self._dtype, cache_enabled=self._caches_weights):
                     return function(*arguments, **keywords)
             except RuntimeError as error:
                 if "could not create a primitive descriptor" not in str(error):

@@ -66,7 +66,7 @@ class TrainState:
         self._is_lent = False
 
         self.clock = Clock()
-        self.precision, self.health = Precision(precision, device), Health(workers)
+        self.precision, self.health = Precision(precision, device, is_sharded=sharding.is_wanted), Health(workers)
         self.progress, self.scores, self.window = Progress(), Scores(), Window()
         self.structure, self.modes, self.optimizers = Structure(model), Modes(model), Optimizers(model, learners)
         self.carried, self.callbacks, self.stopwatch = Carried(workers, device), Named({}), Stopwatch()

@@ -19,7 +19,7 @@ from samplewise.learners.hyperparameters import Hyperparameters, Setting
 from samplewise.learners.schedulers import Scheduler
 from samplewise.learners.units import HalfLife
 from samplewise.parallel.all_reduce import AllReduce
-from samplewise.parallel.sharded.rows import placed_like
+from samplewise.parallel.sharded.rows import is_sharded, placed_like
 from samplewise.parallel.sync import Sync
 from samplewise.parallel.workers import Workers
 from samplewise.tensors import Number, tensors_in, to_device
@@ -288,8 +288,11 @@ class Learner:
             for name, moment in moments.items():
                 # Checkpoints do not keep channels-last, and kernels round differently on another layout.
                 if isinstance(moment, Tensor) and not moment.is_sparse and moment.shape == parameter.shape:
-                    moment = placed_like(parameter, moment)
-                    moments[name] = torch.empty_like(parameter, dtype=moment.dtype, device=moment.device).copy_(moment)
+                    moments[name] = moment = placed_like(parameter, moment)
+                    if moment.stride() != parameter.stride() or not is_sharded(moment):  # shards may fill the GPU
+                        moments[name] = torch.empty_like(parameter, dtype=moment.dtype, device=moment.device).copy_(
+                            moment
+                        )
         self.scale = state["scale"]
         self.last_update = state["last_update"]
         self._hyperparameters.recent_sizes.clear()

@@ -144,7 +144,8 @@ def decode(data: Any, tensors: Mapping[str, Tensor]) -> Any:
     ((kind, content),) = data.items()
     match kind:
         case "tensor":
-            return tensors[content].clone()
+            # Sharded rows were copied to their device as they were read, and a GPU may have no room for them twice.
+            return tensors[content] if is_sharded(tensors[content]) else tensors[content].clone()
         case "complex":
             return torch.view_as_complex(tensors[content].clone())
         case "sparse":

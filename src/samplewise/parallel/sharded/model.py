@@ -217,7 +217,20 @@ class Sharding:
                 module.set_reshard_after_forward(False, recurse=False)
                 module.set_reshard_after_backward(False, recurse=False)
             unit.listen()
+            _keep_recurrent_weights_in_place(module)
         return [vars(module)[_UNIT] for module in modules]
+
+
+def _keep_recurrent_weights_in_place(module: nn.Module) -> None:
+    """On a GPU, a recurrent layer moves its weights into a buffer for cuDNN, where no later gathering reaches them."""
+    for layer in module.modules():
+        if isinstance(layer, nn.RNNBase):
+            vars(layer)["flatten_parameters"] = _do_nothing
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+
+
+def _do_nothing() -> None:
+    """Unlike a lambda, this can be pickled with the model."""
 
 
 def _copy_views(module: nn.Module, inputs: object, output: Any) -> Any:
