@@ -1,6 +1,6 @@
 """A moving average of the weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ from samplewise import torch_private
 from samplewise.clock import Clock
 from samplewise.engine.buffers import Buffers, is_continuous
 from samplewise.learners.units import HalfLife
+from samplewise.parallel.all_reduce import fill_buckets
 from samplewise.parallel.sharded.rows import is_sharded, local, placed_like
 from samplewise.parallel.workers import Workers
-from samplewise.tensors import summing_dtype
+from samplewise.tensors import Number, summing_dtype
 
 _POWER_ITERATIONS = 30
+_CHUNK_BYTES = 128 << 20
 
 
 class MovingAverage:
@@ -49,23 +51,29 @@ class MovingAverage:
         if decay == 1:
             return
         self.mass = decay * self.mass + (1 - decay)
-        weight: Any = (1 - decay) / self.mass
-        weight = weight if only_if is None else only_if.to(torch.float64) * weight
-        values = [local(self._values[name]) for name in self._parameters]
-        if values:
-            parameters = [
-                local(each).to(value.dtype) for each, value in zip(self._parameters.values(), values, strict=True)
-            ]
-            if only_if is None:
+        weight, buffers = (1 - decay) / self.mass, self._live_buffers()
+        self._values |= {name: _fitted(self._values.get(name), buffer) for name, buffer in buffers.items()}
+        if only_if is None:
+            for values, parameters in self._in_chunks(self._parameters):
                 torch_private.lerp_(values, parameters, weight)
-            else:  # no kernel interpolates many tensors by a weight that is on the device
-                distances = torch_private.foreach("sub")(parameters, values)
-                torch_private.multiply_(distances, weight.to(values[0].dtype))
-                torch_private.foreach("add_")(values, distances)
-        for name, buffer in self._live_buffers().items():
-            value = self._values[name] = _fitted(self._values.get(name), buffer)
-            moved = value.lerp(buffer := buffer.to(value.dtype), weight)
-            value.copy_(torch.where(moved.isfinite(), moved, buffer))  # masks and fresh observers hold infinities
+            for name, buffer in buffers.items():
+                self._values[name].copy_(_towards(self._values[name], buffer, weight))
+            return
+        # No kernel interpolates many tensors by a weight that is on the device.
+        on_device = only_if.to(torch.float64) * weight
+        for values, parameters in self._in_chunks(self._parameters):
+            distances = torch_private.foreach("sub")(parameters, values)
+            torch_private.multiply_(distances, on_device.to(values[0].dtype))
+            torch_private.foreach("add_")(values, distances)
+        for values, live in self._in_chunks(buffers):
+            moved = _towards(_flat(values), _flat(live), on_device).split([each.numel() for each in values])
+            torch_private.copy_(values, [*map(Tensor.view_as, moved, values)])
+
+    def _in_chunks(self, live: Mapping[str, Tensor]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """Yield averages of one type, and their tensors in that type. So no step needs a second copy of the model."""
+        values, tensors = [local(self._values[name]) for name in live], [*map(local, live.values())]
+        for members in fill_buckets(values, _CHUNK_BYTES):
+            yield [values[k] for k in members], [tensors[k].to(values[k].dtype) for k in members]
 
     @torch.no_grad()
     def put_into(self, model: nn.Module) -> None:
@@ -110,6 +118,15 @@ def _fitted(value: Tensor | None, live: Tensor) -> Tensor:
         return value.to(live.device)
     # A 16-bit average would round every small change away.
     return live.detach().to(summing_dtype(live), copy=True)
+
+
+def _towards(value: Tensor, buffer: Tensor, weight: Number) -> Tensor:
+    moved = value.lerp(buffer := buffer.to(value.dtype), weight)
+    return torch.where(moved.isfinite(), moved, buffer)  # masks and fresh observers hold infinities
+
+
+def _flat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([each.reshape(-1) for each in tensors])
 
 
 def _is_mask_or_direction(buffer: Tensor) -> bool:

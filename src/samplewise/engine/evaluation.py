@@ -1,5 +1,6 @@
 """Evaluation and prediction: shared out among the workers, exact, and in input order."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -48,6 +49,7 @@ class _Scorer:
         self._state, self._objective, self._carries_state = state, objective, carries_state
         self._sums = Sums()
         self._by_place: dict[int, Sums] = {}
+        self._unread: deque[tuple[Sums, Callable[[], Sums]]] = deque()
         self._carried: dict[int, Any] = {}
         self._encoded: list[tuple[int, int, int, Rows]] = []
         self._collected: list[tuple[int, str, tuple[Any, ...]]] = []
@@ -68,6 +70,7 @@ class _Scorer:
         workers = self._state.workers
         if self._objective.is_coupled:
             self._couple()
+        self._read(but=0)
         whole = Sums.of(workers.in_order(self._by_place) if self._state.is_ordered else workers.gather(self._sums))
         if not whole.means:
             raise UserError("there is nothing to evaluate: the data gave no batch; a generator can be read only once")
@@ -90,10 +93,17 @@ class _Scorer:
         totals = Totals()
         totals.add(examples, output.samples, output.means)
         sums = self._by_place.setdefault(place, Sums()) if self._state.is_ordered else self._sums
-        sums.add(totals.read(self._state.device)[0])
+        self._unread.append((sums, totals.start_reading(self._state.device)))
+        self._read(but=1)
         for metric, collected in (output.collected or {}).items():
             self._functions[metric] = collected.function
             self._collected.append((place, metric, map_tensors(_for_the_host, collected.rows)))
+
+    def _read(self, but: int) -> None:
+        """Leaving out the latest micro-batch lets the host load the next while a GPU works on it."""
+        while len(self._unread) > but:
+            sums, wait = self._unread.popleft()
+            sums.add(wait())
 
 
 def evaluate(state: TrainState, objectives: Mapping[str, Objective], source: Source) -> dict[str, float]:

@@ -58,6 +58,8 @@ def find_micro_size(
             return True
 
         size = min(state.workers.gather(_largest(fits, most, state.device)))
+    if state.device.type == "cuda":  # or the log would show the search's peak for the whole run
+        torch.cuda.reset_peak_memory_stats(state.device)
     if not size:
         raise OutOfMemory(
             f"not even one example fits the memory of {state.device}; shorten the examples, use precision='bf16' or "

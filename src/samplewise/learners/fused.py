@@ -77,8 +77,8 @@ class _Bound:
         self.is_first_step = states[0].get("momentum_buffer") is None
         if "momentum" not in self.group:
             # Views of one tensor, so that counting a step is one kernel, or on the CPU a write to plain memory.
-            counts = torch.tensor([float(state.get("step", 0)) for state in states], dtype=torch.float32)
-            self._all_counts = counts = counts.to(device, non_blocking=True)
+            known = (torch.as_tensor(state.get("step", 0), dtype=torch.float32).reshape(()) for state in states)
+            self._all_counts = counts = torch.stack([each.to(device, non_blocking=True) for each in known])
             self.steps, self._counts = list(counts.unbind()), counts.numpy().data if counts.is_cpu else [counts]
             for state, step in zip(states, self.steps, strict=True):
                 state["step"] = step

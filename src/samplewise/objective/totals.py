@@ -117,6 +117,14 @@ class Totals:
         value = Tensor.tolist if device == CPU else start_reading([*self.numbers(), *chain(*others)])()
         return self.sums(value), value
 
+    def start_reading(self, device: torch.device) -> Callable[[], Sums]:
+        """Return what waits for the sums, and gives them."""
+        if device == CPU:
+            sums = self.sums(Tensor.tolist)
+            return lambda: sums
+        arrival = start_reading(self.numbers())
+        return lambda: self.sums(arrival())
+
     def sums(self, value: Callable[[Tensor], Any]) -> Sums:
         # `isinstance(number, Tensor)` is slow when it is false, and most counts are plain integers.
         whole: Sums | None = None

@@ -56,12 +56,14 @@ def view_like(tensor: Tensor, flat: Tensor) -> Tensor:
     return flat.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride()).data
 
 
-def fill_buckets(tensors: Sequence[Tensor]) -> list[list[int]]:
+def fill_buckets(tensors: Sequence[Tensor], full: int | None = None) -> list[list[int]]:
+    """Group the places of the tensors by device and type. A group is closed once it has `full` bytes."""
+    full = full or _BUCKET_BYTES
     buckets: list[list[int]] = []
     filling: dict[tuple[torch.device, torch.dtype], tuple[list[int], int]] = {}
     for index, tensor in enumerate(tensors):
-        members, size = filling.get((tensor.device, tensor.dtype), ([], _BUCKET_BYTES))
-        if size >= _BUCKET_BYTES:
+        members, size = filling.get((tensor.device, tensor.dtype), ([], full))
+        if size >= full:
             members, size = [], 0
             buckets.append(members)
         members.append(index)
