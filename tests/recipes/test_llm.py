@@ -176,6 +176,11 @@ def test_a_models_own_code_is_never_run(llama, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_no_kernels_from_the_hub_replace_its_layers(llama, monkeypatch):
+    monkeypatch.setattr(transformers.modeling_utils, "kernelize", lambda *_, **__: pytest.fail("it would on a GPU"))
+    train(llama, "--data", "story.txt", "--until", "1 step")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -52,6 +52,11 @@ def test_it_learns_what_the_backbone_did_not_know(trained):
     assert cli("predict", trained, "the old dog", "", "cat").out == "woof woof\n\nmeow\n"
 
 
+def test_no_kernels_from_the_hub_replace_its_layers(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.modeling_utils, "kernelize", lambda *_, **__: pytest.fail("it would on a GPU"))
+    train(folder, tmp_path / "run", "--until", "1 step")
+
+
 def test_transformers_alone_gives_the_same_output_and_score_from_the_export(trained, tmp_path):
     cli("export", trained, "--out", tmp_path / "model")
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "model")

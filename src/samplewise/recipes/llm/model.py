@@ -96,6 +96,7 @@ def starting_model(run: sw.Run[Settings], config: Any) -> Any:
     with _loading("--model", settings.model):
         if settings.from_scratch:
             return kind.from_config(config, **options)
+        options["use_kernels"] = False  # or else, once on a GPU, the model fetches layers from the Hub and runs them
         model, report = kind.from_pretrained(
             settings.model, config=config, revision=settings.revision, output_loading_info=True, **options
         )

@@ -157,8 +157,9 @@ def _load(name: str, settings: Settings) -> tuple[Any, Any]:
             setattr(config, key, 0.0 if "layerdrop" in key else settings.dropout)
     with loading(name, _WANTED):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # With `use_kernels`, once on a GPU, the model would fetch layers from the Hub and run them.
         model, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True, **_NO_FOREIGN_CODE
+            name, config=config, dtype=torch.float32, output_loading_info=True, use_kernels=False, **_NO_FOREIGN_CODE
         )
     check_complete(name, report["missing_keys"])
     # With no files to read, transformers makes an empty tokenizer.
