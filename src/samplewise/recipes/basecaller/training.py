@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 import samplewise as sw
 from samplewise.errors import require
@@ -22,6 +21,7 @@ from samplewise.formats.nanopore.sequences import read_fasta
 from samplewise.formats.nanopore.signals import read_signals
 from samplewise.formats.paths import files_under
 from samplewise.formats.summary import say_read
+from samplewise.recipes._shared.ctc import ctc_loss
 from samplewise.recipes._shared.learners import build_learner
 from samplewise.recipes.basecaller import crf
 from samplewise.recipes.basecaller.decoding import greedy
@@ -48,7 +48,7 @@ def objective(model: Network, batch: Batch, *, gamma: float = 0.0) -> dict[str, 
     if is_crf:
         losses = crf.loss(scores, frames, batch.bases, batch.lengths)
     else:
-        losses = F.ctc_loss(scores.transpose(0, 1), batch.bases, frames, batch.lengths * fits, reduction="none")
+        losses = ctc_loss(scores, batch.bases, frames, batch.lengths * fits, reduction="none")
     values = {"loss": sw.mean(focal(losses, gamma), mask=fits), "left_out": ~fits}
     if not model.training:
         scores = scores.detach()

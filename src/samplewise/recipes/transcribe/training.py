@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.nn import functional as F
 
 import samplewise as sw
 from samplewise.formats.speech.audio import describe_audio
 from samplewise.formats.speech.transcripts import Spoken
 from samplewise.formats.summary import say_read
+from samplewise.recipes._shared.ctc import ctc_loss
 from samplewise.recipes._shared.learners import build_learner, decay_groups
 from samplewise.recipes.transcribe.backbone import Backbone, load_pretrained
 from samplewise.recipes.transcribe.decoding import best_path, count_ngrams
@@ -29,8 +29,8 @@ def objective_for(alphabet: Sequence[str]) -> Callable[[Model, Example], dict[st
     def objective(model: Model, batch: Example) -> dict[str, Any]:
         scores, frames = model(batch.inputs, batch.lengths)
         # Augmentation may leave too few frames for a transcript, which then has no loss.
-        total = F.ctc_loss(
-            scores.transpose(0, 1), batch.symbols, frames, batch.symbol_counts, BLANK, "sum", zero_infinity=True
+        total = ctc_loss(
+            scores, batch.symbols, frames, batch.symbol_counts, blank=BLANK, reduction="sum", zero_infinity=True
         )
         # The end counts as a symbol, so that silence is a sample too.
         loss = sw.Mean(total, (batch.symbol_counts + 1).sum())
