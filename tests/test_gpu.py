@@ -159,6 +159,18 @@ def test_every_recipe(name, tmp_path):
     cli("export", run)
 
 
+def train_with_deterministic_kernels(*arguments):
+    cli("train", *arguments, "--deterministic", "--until", "3 steps")
+
+
+@pytest.mark.parametrize("name", ["basecaller", "transcribe"])
+def test_a_ctc_loss_gives_the_same_bits_twice(name, tmp_path):
+    flags, _ = tiny.make(name, tmp_path / "data")
+    for run in ("first", "second"):
+        on_workers(1, train_with_deterministic_kernels, name, *flags, "--run", tmp_path / run)
+    assert_same_bits(weights_of(tmp_path / "first"), weights_of(tmp_path / "second"))
+
+
 def test_a_model_that_has_trained_on_the_gpu_can_be_checked():
     model, batches = mlp(), sw.Batches(regression(), 16)
     learner = sw.Learner(torch.optim.Adam(model.parameters()))

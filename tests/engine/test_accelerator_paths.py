@@ -53,6 +53,12 @@ def scheduler_and_tensor_norm(fit):
     fit(model, masked, learner, data=sw.Batches(with_outliers(), 8, 4))
 
 
+def momentum_that_comes_and_goes(fit):
+    model = mlp()
+    learner = sw.Learner(torch.optim.SGD(model.parameters(), 0.02), momentum=lambda clock: 0.9 * (clock.steps % 9 < 5))
+    fit(model, masked, learner, data=sw.Batches(regression(48), 8))
+
+
 def batches_without_samples(fit):
     model, data = problems.Tagger(), problems.sentences(48, masked=range(16))
     batches = sw.Batches(data, 8, 4, shuffle=False, collate=sw.pad(0, PAD, multiple=4))
@@ -117,6 +123,7 @@ SCENARIOS = [
     dropout_and_batch_norm,
     accumulation,
     scheduler_and_tensor_norm,
+    momentum_that_comes_and_goes,
     batches_without_samples,
     phases,
     carried_state,

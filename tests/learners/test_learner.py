@@ -79,6 +79,17 @@ def test_results_and_state_are_the_stock_optimizers(kind, options, dtype):
     assert against_stock(kind, options, dtype) == ((kind, options) in FUSED)
 
 
+def test_a_momentum_that_starts_at_zero_and_returns_to_it_gives_the_stock_optimizers_weights():
+    def weights(fused):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.02, fused=fused)
+        learner = sw.Learner(optimizer, momentum=lambda clock: 0.9 * (clock.steps % 6 > 2))
+        sw.Trainer(model, squared_error, learner).fit(sw.Batches(regression(), 8), until="12 steps")
+        return model.state_dict()
+
+    assert_same(weights(None), weights(False))
+
+
 def test_a_torch_without_the_kernel_falls_back(monkeypatch):
     monkeypatch.setattr(torch_private, "fused_kernel", lambda name: None)
     monkeypatch.setattr(fused, "_kernel_agrees", fused._kernel_agrees.__wrapped__)

@@ -121,8 +121,10 @@ class Buffers:
                     return name
         return None
 
-    def kept_their_forms(self) -> bool:
-        return not self._slots or _forms(self.current()) == _forms(self._after.views)
+    def can_be_judged_on(self, device: torch.device) -> bool:
+        """Say whether all are on the device, with the shapes and types that they had before the update."""
+        is_there = all(flat.device.type == device.type for flat in self._after.flat)
+        return not self._slots or (is_there and _forms(self.current()) == _forms(self._after.views))
 
     def find_spoiled(self) -> tuple[Tensor | None, Callable[[], str]]:
         """Do what `spoiled` does on the device. Return whether one is, and a function that then names it."""

@@ -46,7 +46,7 @@ def can_judge(state: TrainState, totals: Totals, carried: dict[int, Any]) -> boo
         return False
     if any(strangers_in([totals.states, carried], state.device)):
         return False
-    return state.buffers.kept_their_forms() and form_of(totals.states) == form_of(carried)
+    return state.buffers.can_be_judged_on(state.device) and form_of(totals.states) == form_of(carried)
 
 
 def judge(

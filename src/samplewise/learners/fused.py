@@ -55,6 +55,10 @@ class _Bound:
         elif self.steps:
             self._all_counts += 1 - skip
 
+    def has_other_moments(self) -> bool:
+        """The learner sets SGD's momentum just before each step, and there is a buffer only while that is not zero."""
+        return bool(self.parameters) and len(self.moments) != len(_moment_names(self.group))
+
     def is_current(self, optimizer: Optimizer, group: Group) -> bool:
         return group is self.group and self.fingerprint(optimizer) == self._fingerprint
 
@@ -127,6 +131,8 @@ class FusedStep:
 
     def __call__(self, factor: Number, *, has_new_gradients: bool = False, skip: Tensor | None = None) -> bool:
         """Step on `factor` times each `.grad`, unless `skip` is 1. Return False, with nothing changed, if it cannot."""
+        if self._kind is SGD and any(map(_Bound.has_other_moments, self._bound)):
+            self._bound, self._fits = [], False
         if self._rule is None or ((has_new_gradients or not self._fits) and not self._bind()):
             return False
         for bound in self._bound:
