@@ -1,7 +1,7 @@
 """Large, short-lived tensors that stay out of the host's heap.
 
-There, small tensors settle in the gap that each one leaves, so the next no longer fits, and the process grows by one for
-every block of a sharded model. On a GPU, PyTorch's allocator keeps small and large tensors apart.
+There, small tensors settle in the gap that each one leaves, so the next no longer fits, and the process grows by one
+for every block of a sharded model. On a GPU, PyTorch's allocator keeps small and large tensors apart.
 """
 
 import math
