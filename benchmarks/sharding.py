@@ -106,8 +106,8 @@ def peak_of_a_run(folder, device, shard):
         model = Transformer(words=2000, width=832, layers=12)
     trainer, peaks = sw.Trainer(model, classification, adamw(model), run_dir=folder, shard=shard), []
     with contextlib.redirect_stderr(io.StringIO()):
-        note = sw.Every("2 steps", lambda _: peaks.append(peak()))
-        trainer.fit(sw.Batches(sentences(8, 16, 2000), 4, 1), until="2 steps", callbacks=[note])
+        note = sw.Every("6 steps", lambda _: peaks.append(peak()))
+        trainer.fit(sw.Batches(sentences(8, 16, 2000), 4, 1), until="6 steps", callbacks=[note])
     return sum(each.numel() for each in model.parameters()), peaks[0], peak()
 
 
