@@ -4,8 +4,10 @@ There, small tensors settle in the gap that each one leaves, so the next no long
 for every block of a sharded model. On a GPU, PyTorch's allocator keeps small and large tensors apart.
 """
 
+import ctypes
 import math
 import mmap
+import platform
 import weakref
 from collections.abc import Sequence
 
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor
 
 _SMALLEST_BYTES = 1 << 18
+_TRIM_BYTES = 1 << 28
 
 
 def temporary(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -42,3 +45,21 @@ class Scratch:
             return block
         del self._free[:1]  # so there are never more blocks than were in use at once
         return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+
+
+class HeapTrimmer:
+    """Gives the heap's gaps back to the system, for FSDP2 makes each gathered parameter there, and frees it again.
+
+    The pages have to be faulted in anew, so this is done only once for every 256 MB.
+    """
+
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+        self._bytes = 0
+
+    def count(self, gathered: Tensor) -> None:
+        if self._libc is not None and gathered.is_cpu:
+            self._bytes += gathered.nbytes
+            if self._bytes >= _TRIM_BYTES:
+                self._bytes = 0
+                self._libc.malloc_trim(ctypes.c_size_t(0))

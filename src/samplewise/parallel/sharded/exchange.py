@@ -19,6 +19,7 @@ from torch.nn import functional as F
 
 from samplewise import torch_private
 from samplewise.errors import UserError
+from samplewise.parallel.scratch import HeapTrimmer
 from samplewise.parallel.sharded.rows import as_sharded, local, padded_size
 from samplewise.parallel.workers import Workers
 from samplewise.tensors import summing_dtype
@@ -133,6 +134,7 @@ class Exchange:
         self._registered = 0
         self._is_talking = False
         self._in_flight: tuple[Tensor, Tensor, Any] | None = None
+        self._trimmer = HeapTrimmer()
 
     @classmethod
     def of(cls, workers: Workers) -> "Exchange":
@@ -155,6 +157,7 @@ class Exchange:
         self._wait(_Need.NEXT_ROUND)
 
     def gather(self, unit: Unit, flat: Tensor) -> None:
+        self._trimmer.count(flat)
         with self._talking():
             self._meet(_Request(_Need.WEIGHTS, unit.number, _DTYPES.index(flat.dtype)), flat)
 
