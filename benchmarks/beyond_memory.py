@@ -24,6 +24,7 @@ import torch
 from torch import nn
 
 import samplewise as sw
+from tests.memory import megabytes
 
 quietly = partial(contextlib.redirect_stderr, io.StringIO())
 FILES, BATCH, LENGTH = 16, 32, 1024
@@ -65,23 +66,23 @@ def trainer_of(on_batch=lambda batch, clock: None, **options):
     return sw.Trainer(model, objective, torch.optim.SGD(model.parameters(), lr=0), **options)
 
 
-def megabytes():
-    """Return the peak and the private memory. The peak of getrusage would be the parent's, which a child inherits."""
-    status = Path("/proc/self/status").read_text()
-    return [int(status.partition(name)[2].split()[0]) / 1024 for name in ("VmHWM:", "RssAnon:")]
+def peak_and_private():
+    return megabytes("VmHWM"), megabytes("RssAnon")
 
 
 def first_steps(files):
     """In a new interpreter: print when the first step began, the memory then, and the peak after 500 steps."""
     if not files:
         torch.optim.SGD(nn.Linear(1, 1).parameters())
-        print(time.time(), *megabytes(), "nan")
+        print(time.time(), *peak_and_private(), "nan")
         return
     began = []
     with tempfile.TemporaryDirectory() as run, quietly():
-        trainer = trainer_of(lambda batch, clock: began or began.extend([time.time(), *megabytes()]), run_dir=run)
+        trainer = trainer_of(
+            lambda batch, clock: began or began.extend([time.time(), *peak_and_private()]), run_dir=run
+        )
         trainer.fit(sw.Batches(sw.Tokens(files, LENGTH), BATCH), until="500 steps")
-    print(*began, megabytes()[0])
+    print(*began, megabytes("VmHWM"))
 
 
 def start(folder, options):

@@ -3,7 +3,6 @@
 "Private" is what the process must have. "Resident" adds the mapped files' pages, which the system can take back.
 """
 
-import re
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+
+from tests.memory import megabytes
 
 
 def write_images(path, count):
@@ -28,11 +29,10 @@ def peaks(*arguments):
     process = subprocess.Popen([sys.executable, "-m", "samplewise", *map(str, arguments)], stderr=subprocess.DEVNULL)
     most = {"RssAnon": 0, "VmHWM": 0}
     while process.poll() is None:
-        for name, size in re.findall(r"(RssAnon|VmHWM):\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-            most[name] = max(most[name], int(size))
+        most = {field: max(size, megabytes(field, process.pid)) for field, size in most.items()}
         time.sleep(0.02)
     assert process.returncode == 0, arguments
-    return [size * 1024 / 1e6 for size in most.values()]
+    return [size * 2**20 / 1e6 for size in most.values()]
 
 
 SETS = [

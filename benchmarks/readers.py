@@ -29,6 +29,7 @@ from samplewise.formats.speech.speech_targets import States
 from samplewise.formats.video.clip_cache import ClipCache
 from samplewise.formats.video.video_sets import read_video_set
 from samplewise.formats.video.videos import Decoding
+from tests.memory import megabytes
 
 
 def link(target, path):
@@ -137,18 +138,13 @@ READERS = {
 }
 
 
-def megabytes(process, name):
-    lines = Path(f"/proc/{process}/status").read_text().splitlines()
-    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith(name)), 0)
-
-
 def measure(name, folder):
     """The kernel keeps the peak only of all memory, with the mapped files, so that of the heap is sampled."""
     command = [sys.executable, "-m", "benchmarks.readers", folder, "--inside", name]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         heap = 0
         while process.poll() is None:
-            heap = max(heap, megabytes(process.pid, "RssAnon"))
+            heap = max(heap, megabytes("RssAnon", process.pid))
             time.sleep(0.005)
         amount, seconds, resident = json.load(process.stdout)
     return amount, f"{seconds:.2f}", f"{heap:.0f}", f"{resident:.0f}"
@@ -164,7 +160,7 @@ def main():
     if arguments.inside:
         started = time.perf_counter()
         amount = READERS[arguments.inside][1](arguments.data)
-        print(json.dumps([amount, time.perf_counter() - started, megabytes("self", "VmHWM")]))
+        print(json.dumps([amount, time.perf_counter() - started, megabytes("VmHWM")]))
         return
     print("| Reader | Data | Seconds | Peak heap, MB | With mapped files, MB |", "|" + " --- |" * 5, sep="\n")
     for name in arguments.only:

@@ -9,7 +9,6 @@ import io
 import os
 import sys
 import tempfile
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -17,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 
 import samplewise as sw
 from benchmarks.timing import interleaved, show_ratio, table
+from tests.memory import megabytes
 from tests.parallel import same_bits
 from tests.parallel.forks import on_workers
 from tests.parallel.same_bits import Transformer, classification, sentences
@@ -98,17 +98,14 @@ def speed():
 
 
 def peak_of_a_run(folder, device, shard):
-    def peak():
-        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
-
     sw.setup(device="cpu")
     with torch.device(device):
         model = Transformer(words=2000, width=832, layers=12)
     trainer, peaks = sw.Trainer(model, classification, adamw(model), run_dir=folder, shard=shard), []
     with contextlib.redirect_stderr(io.StringIO()):
-        note = sw.Every("6 steps", lambda _: peaks.append(peak()))
+        note = sw.Every("6 steps", lambda _: peaks.append(megabytes("VmHWM")))
         trainer.fit(sw.Batches(sentences(8, 16, 2000), 4, 1), until="6 steps", callbacks=[note])
-    return sum(each.numel() for each in model.parameters()), peaks[0], peak()
+    return sum(each.numel() for each in model.parameters()), peaks[0], megabytes("VmHWM")
 
 
 def memory():

@@ -1,13 +1,13 @@
 """Memory for large messages is used again, but never while anything can still see it."""
 
 import platform
-from pathlib import Path
 
 import pytest
 import torch
 
 from samplewise.parallel.scratch import HeapTrimmer, Scratch
 from samplewise.seeds import CPU
+from tests.memory import megabytes
 
 LARGE = 1 << 17
 
@@ -34,15 +34,12 @@ def test_growing_messages_leave_no_smaller_blocks_behind():
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
 def test_gaps_in_the_heap_go_back_to_the_system_once_enough_was_gathered():
-    def resident_mb():
-        return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) / 1024
-
     trimmer, gathered = HeapTrimmer(), torch.zeros(()).expand(40 << 20)  # counts as 160 MB
     pieces = [torch.ones(1 << 14) for _ in range(2048)]  # 128 MB, each too small for a mapping of its own
     pieces = pieces[15::16]
-    before = resident_mb()
+    before = megabytes("RssAnon")
     trimmer.count(gathered)
-    assert resident_mb() > before - 16
+    assert megabytes("RssAnon") > before - 16
     trimmer.count(gathered)
-    assert resident_mb() < before - 64
+    assert megabytes("RssAnon") < before - 64
     assert all(each.eq(1).all() for each in pieces)
