@@ -11,10 +11,10 @@ from samplewise.clock import Clock
 from samplewise.engine.resume import conflicts
 from samplewise.engine.state import TrainState
 from samplewise.errors import UserError, warn
-from samplewise.runs import migrations
 from samplewise.runs.checkpoint_files import Checkpoint
 from samplewise.runs.folder import RunFolder
-from samplewise.runs.migrations import Saved
+from samplewise.runs.migrations import checkpoints as migrations
+from samplewise.runs.migrations.checkpoints import Saved
 from samplewise.runs.reading import for_all_workers, read_checkpoint
 from samplewise.runs.weights import differences, listing, model_state, restore_weights
 
