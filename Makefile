@@ -3,7 +3,7 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint $(CONSTRAINTS) --editable
-INSTALL_DATASETS := $(BIN)/python -m pip install --quiet --no-compile --no-deps datasets==5.0.1
+INSTALL_DATASETS := $(BIN)/python -m pip install --quiet --no-compile --no-deps datasets==5.0.1 trl==1.21.0
 # Python then compiles only what it imports, and does so once.
 unexport PYTHONDONTWRITEBYTECODE
 
