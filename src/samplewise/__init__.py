@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from samplewise.data.lazy.tokens import Tokens
     from samplewise.data.shards.rows import Shards
     from samplewise.data.streams import Streams
+    from samplewise.digests import digest
     from samplewise.engine.callbacks import EarlyStopping, Every, Histograms, Plateau
     from samplewise.engine.hooks import Callback
     from samplewise.engine.phase import Phase
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
     from samplewise.parallel.ordered import Ordered
     from samplewise.parallel.process import setup
     from samplewise.recipe.export import Export, ExportFolder
+    from samplewise.recipe.hold_out import HoldOut
+    from samplewise.recipe.intervals import interval
     from samplewise.recipe.run import Run
     from samplewise.recipe.settings import PredictOptions, Settings, StandardPredictOptions, StandardSettings
     from samplewise.runs.weights import load_weights
@@ -55,6 +58,7 @@ __all__ = [
     "ExportFolder",
     "GlobalNorm",
     "Histograms",
+    "HoldOut",
     "Interrupted",
     "Learner",
     "Mean",
@@ -82,9 +86,11 @@ __all__ = [
     "constant",
     "cosine",
     "derived",
+    "digest",
     "exponential",
     "f1",
     "half_life",
+    "interval",
     "inverse_sqrt",
     "inverse_time",
     "linear",
@@ -105,6 +111,9 @@ __all__ = [
 _MODULES = (
     "clock",
     "errors",
+    "digests",
+    "recipe.hold_out",
+    "recipe.intervals",
     "parallel.process",
     "parallel.all_reduce",
     "parallel.block_momentum",
