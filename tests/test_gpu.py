@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import samplewise as sw
-from samplewise.engine import agenda, verdict
+from samplewise.engine.cuda import update
+from samplewise.engine.loop import agenda
 from samplewise.objective.totals import Totals
 from samplewise.parallel.workers import Workers
 from samplewise.recipes import CATALOG
@@ -183,7 +184,7 @@ def test_a_model_that_has_trained_on_the_gpu_can_be_checked():
 def test_skips_and_replays_give_the_run_of_a_step_that_waits(scenario, compile, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # compiled dropout draws other numbers
     said = paths.run(scenario, tmp_path / "late", compile, device="cuda")
-    monkeypatch.setattr(verdict, "DEVICES", ())
+    monkeypatch.setattr(update, "DEVICES", ())
     assert [line for line in said if "CUDA graphs" not in line] == paths.run(
         scenario, tmp_path / "waits", device="cuda"
     )
@@ -216,7 +217,7 @@ def test_auto_stays_within_the_gpus_memory():
 
     trainer = sw.Trainer(model, objective, sgd(model), device="cuda")
     trainer.fit(sw.Batches(torch.randn(128, 4), 64, "auto"), until="2 steps")
-    assert 1 < trainer.train_state.progress.micro_size < 20
+    assert 1 < trainer._state.course.micro_size < 20
 
 
 def sharded_on_nccl(folder, shard):

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from samplewise.data.streams import Streams
     from samplewise.digests import digest
     from samplewise.engine.callbacks import EarlyStopping, Every, Histograms, Plateau
-    from samplewise.engine.hooks import Callback
-    from samplewise.engine.phase import Phase
+    from samplewise.engine.loop.hooks import Callback
     from samplewise.engine.trainer import Trainer
+    from samplewise.engine.update.phase import Phase
     from samplewise.errors import Interrupted, RunError, SamplewiseWarning, UserError
     from samplewise.learners.clipping import GlobalNorm, TensorNorm, Value
     from samplewise.learners.learner import Learner
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from samplewise.recipe.intervals import interval
     from samplewise.recipe.run import Run
     from samplewise.recipe.settings import PredictOptions, Settings, StandardPredictOptions, StandardSettings
-    from samplewise.runs.weights import load_weights
+    from samplewise.runs.reading import load_weights
 
 __all__ = [
     "AllReduce",
@@ -118,7 +118,7 @@ _MODULES = (
     "parallel.all_reduce",
     "parallel.block_momentum",
     "parallel.ordered",
-    "runs.weights",
+    "runs.reading",
     "data.batches",
     "data.collation",
     "data.lazy.mixture",
@@ -129,13 +129,13 @@ _MODULES = (
     "learners.learner",
     "learners.schedules",
     "learners.units",
-    "engine.hooks",
+    "engine.loop.hooks",
     "engine.callbacks",
     "recipe.export",
     "objective.means",
     "objective.coupled",
     "objective.calling",
-    "engine.phase",
+    "engine.update.phase",
     "recipe.run",
     "recipe.settings",
     "engine.trainer",

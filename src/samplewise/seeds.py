@@ -55,38 +55,14 @@ def _seed_torch(seed: int, device: torch.device) -> None:
 
 
 class Seeder:
-    """Does `reseed` for an update's passes, but leaves NumPy and Python out for as long as none draws from them.
+    """Seeds the global generators from the run's seed and a place in the run."""
 
-    Seeding those two costs a tenth of a small step. Twin generators tell: as long as each global one gives its
-    twin's next number, nobody else has drawn from it.
-    """
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.seed = seed
+        self._device = CPU if device.type == "cpu" else device
 
-    def __init__(self, device: torch.device, may_skip: bool) -> None:
-        self._device, self._may_skip = device, may_skip
-        self._python, self._numpy = random.Random(), np.random.RandomState()
-        self.skips = False
-
-    def begin(self) -> None:
-        """Start a step. A data set may have drawn since the last."""
-        self.skips = self._may_skip and self._is_untouched()
-
-    def reseed(self, seed: int) -> None:
-        if self.skips:
-            return _seed_torch(seed, self._device)
-        if self._may_skip:
-            self._python.seed(seed)
-            self._numpy.seed(seed)
-        return reseed(seed, self._device)
-
-    def missed_a_draw(self) -> bool:
-        """Say whether a pass may have drawn from a generator that was not seeded, and so has to be repeated."""
-        if not self._may_skip or self._is_untouched():
-            return False
-        skipped, self.skips, self._may_skip = self.skips, False, False
-        return skipped
-
-    def _is_untouched(self) -> bool:
-        return random.random() == self._python.random() and np.random.random() == self._numpy.random()
+    def __call__(self, purpose: Purpose, *place: int) -> None:
+        reseed(derive(self.seed, purpose, *place), self._device)
 
 
 def capture(device: torch.device) -> dict[str, Any]:

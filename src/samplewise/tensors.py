@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from samplewise import torch_private
+
 Number = Tensor | float
 
 
@@ -123,3 +125,33 @@ def start_reading(numbers: Sequence[Any]) -> Callable[[], Callable[[Tensor], flo
 def summing_dtype(tensor: Tensor) -> torch.dtype:
     """A 16-bit sum stops growing after some hundred terms."""
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def is_sharded(value: object) -> bool:
+    return hasattr(type(value), "device_mesh")
+
+
+def is_cut_in_rows(value: Any) -> bool:
+    """What is computed from sharded tensors, such as a norm, may be spread over the workers in another way."""
+    return is_sharded(value) and bool(value.placements[0].is_shard(0))
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Return what this worker holds of a tensor, without copying it."""
+    return torch_private.local_tensor(tensor) if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """Return all of a tensor. If it is sharded, all workers call this."""
+    joined: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return joined
+
+
+def is_continuous(tensor: Tensor) -> bool:
+    """Say whether a mean of such tensors is one too. Quantized weights and 8-bit floats are not."""
+    return (tensor.is_floating_point() or tensor.is_complex()) and is_ordinary(local(tensor))
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    is_packed = tensor.is_quantized or (tensor.is_floating_point() and tensor.itemsize < 2)
+    return tensor.layout is torch.strided and not is_packed and not hasattr(tensor, "__tensor_flatten__")

@@ -1,10 +1,11 @@
-"""Every private torch call that we make, behind a fallback to the public one where there is one.
+"""Everything that we take from torch without its promise: private names, and the wording of its errors.
 
-The public wrappers check and regroup their arguments at each call, which on a small model costs
-more than the arithmetic.
+A test names any that has gone. Where a public call does the same, it is the fallback: it checks and regroups its
+arguments each time, which on a small model costs more than the arithmetic.
 """
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -32,38 +33,6 @@ def foreach(name: str) -> Callable[..., Any]:
 
 norms: Callable[..., Sequence[Tensor]] = foreach("norm")
 multiply_, copy_, lerp_ = foreach("mul_"), foreach("copy_"), foreach("lerp_")
-
-
-_ENGINE: Any = getattr(torch.autograd.Variable, "_execution_engine", None)
-
-
-def _public_backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None:
-    if outputs:
-        torch.autograd.backward(outputs, gradients)
-
-
-def _direct_backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None:
-    if not outputs or torch.overrides.has_torch_function(outputs):
-        _public_backward(outputs, gradients)
-    elif outputs[0].is_cpu:  # the wrapper below only hands context to the threads of other devices
-        _ENGINE.run_backward(outputs, gradients, False, False, (), True, True)
-    else:
-        torch.autograd.graph._engine_run_backward(
-            outputs, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
-        )
-
-
-@functools.cache
-def backward_function() -> Callable[[tuple[Tensor, ...], tuple[Tensor, ...]], None]:
-    """Return `torch.autograd.backward`, without its argument checks where this torch allows."""
-    probe = torch.ones((), requires_grad=True, device="cpu")
-    try:
-        with torch.enable_grad():
-            _direct_backward((probe * 2,), (torch.ones_like(probe),))
-            torch.autograd.graph._engine_run_backward  # noqa: B018
-    except (AttributeError, TypeError, RuntimeError):
-        return _public_backward
-    return _direct_backward if probe.grad == 2 else _public_backward
 
 
 label: Callable[[str], Any] = getattr(torch._C._profiler, "_RecordFunctionFast", torch.profiler.record_function)
@@ -193,3 +162,49 @@ def gathered_parameters(module: Any) -> list[Tensor]:
 def _fsdp_parameters(module: Any) -> list[Any]:
     group = module._get_fsdp_state()._fsdp_param_group
     return [] if group is None else list(group.fsdp_params)
+
+
+COMPILED_PREFIX = re.compile(r"(?<![^.])_orig_mod\.")
+"""What `torch.compile` puts into the names of the module that it wraps."""
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_orig_mod")
+
+
+def parameter_reset(module: torch.nn.Module) -> Callable[[], object] | None:
+    """Return the method that initialises the module. torch's attention layers keep theirs private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def copy_versions(source: Any, target: Any) -> None:
+    """Without a state dict's version numbers, modules such as quantization observers take it for an older layout."""
+    target._metadata = getattr(source, "_metadata", None)
+
+
+def uncoalesced_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the indices and values. The public methods insist on coalescing first."""
+    return sparse._indices(), sparse._values()
+
+
+def quantized_from(integers: Tensor, *quantization: Any) -> Tensor:
+    """No public function takes the integers as they are."""
+    if len(quantization) == 2:
+        return torch._make_per_tensor_quantized_tensor(integers, *quantization)
+    return torch._make_per_channel_quantized_tensor(integers, *quantization)
+
+
+# torch raises a plain RuntimeError for each of these, so only the wording tells them apart.
+
+
+def _says(*signs: str) -> Callable[[BaseException], bool]:
+    return lambda error: any(sign in str(error).partition("\nException raised from")[0].lower() for sign in signs)
+
+
+is_about_missing_weights = _says("mixed torch.tensor and dtensor", "storage of size 0", "data is not allocated")
+is_about_missing_graph = _says("does not require grad")
+is_about_layout = _says("view size is not compatible", "cannot view a tensor")
+is_about_missing_kernel = _says("could not create a primitive descriptor")
+is_about_determinism = _says("does not have a deterministic implementation")
+is_timeout = _says("timed out")
+is_lost_connection = _says("connection", "closed", "broken pipe")

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from samplewise.engine import capture, graphs, verdict
+from samplewise.engine.cuda import capture, update
 from samplewise.objective import calling
 
 
@@ -70,8 +70,7 @@ def slope(weight, divisor, total):
 
 
 def imitate(monkeypatch):
-    monkeypatch.setattr(verdict, "DEVICES", ("cpu",))
-    monkeypatch.setattr(graphs, "DEVICES", ("cpu",))
+    monkeypatch.setattr(update, "DEVICES", ("cpu",))
     monkeypatch.setattr(capture, "capturing", capturing)
     monkeypatch.setattr(capture, "new_pool", object)
     monkeypatch.setattr(calling, "_slope", slope)

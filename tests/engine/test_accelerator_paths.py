@@ -12,7 +12,9 @@ from torch.overrides import TorchFunctionMode
 import samplewise as sw
 from samplewise.data import prefetch
 from samplewise.data.source import Position, Reader
-from samplewise.engine import agenda, graphs, verdict
+from samplewise.engine.cuda import graphs
+from samplewise.engine.cuda.late_reads import UnreadOutcome
+from samplewise.engine.loop import agenda
 from samplewise.parallel.process import current_workers
 from samplewise.tensors import to_device
 from tests import problems
@@ -156,8 +158,8 @@ def _no_redrawing(monkeypatch):
 def test_the_run_its_log_and_its_warnings_are_those_of_a_step_that_waits(scenario, compile, tmp_path, monkeypatch):
     expected = run(scenario, tmp_path / "waits")
     accelerator.imitate(monkeypatch)
-    judge, judged = verdict.judge, []
-    monkeypatch.setattr(verdict, "judge", lambda *given: judged.append(1) or judge(*given))
+    judge, judged = UnreadOutcome.step, []
+    monkeypatch.setattr(UnreadOutcome, "step", lambda *given: judged.append(1) or judge(*given))
     said = run(scenario, tmp_path / "late", compile)
 
     assert len(judged) >= 25 or scenario is counted_in_samples

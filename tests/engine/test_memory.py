@@ -55,7 +55,7 @@ def test_the_search_uses_the_longest_example(lengths):
     lengths = [len(tokens) for tokens, _ in examples] if lengths == "listed" else lengths
     trainer = sw.Trainer(model, within(200, problems.tagging, torch.numel), sgd(model))
     trainer.fit(sw.Batches(examples, 20, "auto", lengths=lengths, collate=sw.pad(0, PAD)), until="1 epoch")
-    assert trainer.train_state.progress.micro_size == (6 if lengths is None else 5)
+    assert trainer._state.course.micro_size == (6 if lengths is None else 5)
 
 
 def test_evaluation_and_prediction_find_a_size_too():

@@ -3,7 +3,6 @@
 import inspect
 import math
 import random
-import textwrap
 import warnings
 from pathlib import Path
 
@@ -12,11 +11,9 @@ import pytest
 import torch
 
 import samplewise as sw
-from samplewise import seeds
-from samplewise.engine.step import Update
 from tests import problems
 from tests.problems import mlp, regression, squared_error
-from tests.support import ROOT, assert_same_bits, logged
+from tests.support import assert_same_bits, logged
 
 
 def with_metrics(model, batch):
@@ -78,14 +75,10 @@ def test_same_bits_and_logs(tmp_path, monkeypatch, build, objective):
             )
         return model.state_dict(), learner.optimizer.state_dict()["state"]
 
-    begin, skipped = seeds.Seeder.begin, []
-    monkeypatch.setattr(seeds.Seeder, "begin", lambda seeder: begin(seeder) or skipped.append(seeder.skips))
     decided_once = run("once")
-    # A callback makes the engine look at everything again, and without `begin` it seeds every generator.
-    monkeypatch.setattr(seeds.Seeder, "begin", lambda seeder: None)
+    # A callback makes the engine look at everything again.
     assert_same_bits(decided_once, run("anew", sw.Every("1 step", lambda trainer: None)))
     assert logged(tmp_path / "once") == logged(tmp_path / "anew")
-    assert sum(skipped) >= (25 if objective is squared_error else 2)  # a surprise may end it for good
 
 
 @pytest.mark.parametrize("objective", [squared_error, with_metrics, gains_a_term])
@@ -114,8 +107,3 @@ def test_a_reader_gets_from_fit_to_backward_in_six_frames_of_four_files(micro_si
     ours = [file for file in stacks[0] if file.is_relative_to(Path(sw.__file__).parent)]
     assert len(ours) <= 6
     assert len(set(ours)) <= 4
-
-
-@pytest.mark.parametrize("method", [Update.__call__, Update._accumulate])
-def test_the_manual_shows_the_real_step(method):
-    assert textwrap.dedent(inspect.getsource(method)) in (ROOT / "docs" / "architecture.md").read_text()

@@ -14,9 +14,10 @@ from torch import nn
 import samplewise as sw
 from samplewise.learners import rules
 from samplewise.parallel import scratch
-from samplewise.parallel.sharded.rows import is_sharded, local, take_own
+from samplewise.parallel.sharded.rows import take_own
 from samplewise.parallel.workers import Workers
-from samplewise.runs import large_tensors, reading
+from samplewise.runs import checkpoint_files, encoding, reading
+from samplewise.tensors import is_sharded, local
 from tests import problems
 from tests.parallel import same_bits
 from tests.parallel.forks import on_workers
@@ -237,7 +238,7 @@ def with_damage(root, count):
             last = max((root / name).glob("checkpoints/step-*"))
             listed = json.loads((last / "state.json").read_text())["large"]["tensors"]
             key = next(key for name, key in listed.items() if name.endswith(f"exp_avg@shard{count - 1}"))
-            content = bytearray((path := large_tensors.locate(last, key)).read_bytes())
+            content = bytearray((path := checkpoint_files.locate(last, key)).read_bytes())
             content[-1] ^= 1
             path.unlink() if name == "damaged" else path.write_bytes(content)
 
@@ -289,7 +290,7 @@ def copies_of_resumed_moments(root):
 
 def run_all(root):
     count = int(os.environ["WORLD_SIZE"])
-    large_tensors._LEAST_BYTES, scratch._SMALLEST_BYTES = 2000, 64
+    encoding._LARGE_BYTES, scratch._SMALLEST_BYTES = 2000, 64
     outputs = {each.__name__: run(each, root / f"{each.__name__}-{count}", shard=count > 1) for each in SCENARIOS}
     for scenario in ORDERED if count != 2 else ORDERED[:2]:
         run(scenario, root / f"ordered-{scenario.__name__}-{count}", shard=True)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import samplewise as sw
-from samplewise.runs import large_tensors
+from samplewise.runs import encoding
 from tests import problems
 from tests.problems import PAD, mlp, regression, sgd, squared_error
 from tests.processes import FORKS
@@ -65,7 +65,7 @@ def blocks(folder, callbacks):
 
 
 def sharded_and_ordered(folder, callbacks):
-    large_tensors._LEAST_BYTES = 200  # so that each worker writes files of its own
+    encoding._LARGE_BYTES = 200  # so that each worker writes files of its own
     model = nn.Sequential(
         nn.Linear(4, 41), nn.BatchNorm1d(41), nn.Tanh(), nn.Dropout(0.1), nn.Linear(41, 1), nn.Flatten(0)
     )

@@ -167,7 +167,7 @@ def test_channels_last_and_the_loss_scale_resume_to_the_bit(tmp_path, precision)
             precision=precision,
         )
         trainer.fit(sw.Batches(torch.randn(8, 3, 3, 3), 2), until=until)
-        return model.state_dict(), trainer.train_state.precision.state_dict()
+        return model.state_dict(), trainer._precision.loss_scale.state_dict()
 
     run("stopped", "3 steps")
     assert_same_bits(run("stopped", "6 steps"), run("whole", "6 steps"))

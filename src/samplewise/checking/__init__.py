@@ -12,9 +12,9 @@ from samplewise.checking.trial import Trial, TrialTrainer
 from samplewise.checking.verdict import Verdict
 from samplewise.data.iterables import as_source
 from samplewise.data.source import check_size
-from samplewise.engine.hooks import Callback
-from samplewise.engine.parts import Stateful
-from samplewise.engine.phase import Learners, Phase
+from samplewise.engine.loop.hooks import Callback
+from samplewise.engine.persistence.state import Stateful
+from samplewise.engine.update.phase import Learners, Phase
 from samplewise.errors import UserError
 from samplewise.parallel.process import current_seed, setup
 

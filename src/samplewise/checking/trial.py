@@ -19,9 +19,9 @@ from samplewise.checking.repeats import Repeats, count_repeats
 from samplewise.checking.watcher import Sightings, Watcher
 from samplewise.clock import Clock
 from samplewise.data.iterables import Iterated, as_source
-from samplewise.engine.hooks import Callback, Hooks
-from samplewise.engine.phase import Learners, Phase
+from samplewise.engine.loop.hooks import Callback, Hooks
 from samplewise.engine.trainer import Trainer
+from samplewise.engine.update.phase import Learners, Phase
 from samplewise.errors import Interrupted, UserError
 from samplewise.objective.calling import with_counts
 from samplewise.objective.coupled import WholeBatch
@@ -93,7 +93,7 @@ class _Recorder(Callback):
         self._on_start()
 
     def on_period(self, trainer: Trainer) -> None:
-        self.metrics.append(trainer.train_reports.latest())
+        self.metrics.append(trainer._reports.latest())
         if trainer.clock.steps == self._stops_at:
             signal.raise_signal(signal.SIGTERM)
 
@@ -130,7 +130,7 @@ class TrialTrainer(Trainer):
         super().__init__(model, phases=phases, **options | fixed)
         self._watcher, self._phases = Watcher(model), phases
         self._all_callbacks = callbacks
-        watching = Hooks(callbacks, self, self.train_state).listeners("on_validation")
+        watching = Hooks(callbacks, self, self._context, self._state).listeners("on_validation")
         self._callbacks = [each for each in callbacks if each not in watching]
         self._recorder = _Recorder(self._note_start, trial.steps // 2 if trial.half == "first" else None)
 
@@ -196,14 +196,16 @@ class TrialTrainer(Trainer):
 
     def _note_start(self) -> None:
         # A callback may thaw any parameter.
-        kept = self.train_state.parameters() if self._callbacks else self.train_state.trained_parameters()
+        kept = self._context.inventory.parameters() if self._callbacks else self._context.inventory.trained()
         self._first = {parameter: parameter.detach().clone() for parameter in kept.values()}
         self._first_buffers = self._watcher.buffers()
         self._attributes = attributes_of(self._roots) if self._trial.half == "second" else {}
 
     def _outcome(self, length: str, owns_order: bool) -> Outcome:
         states = {parameter for learner in self.learners for parameter in learner.optimizer.state}
-        trained = {name: p for name, p in self.train_state.parameters().items() if p.requires_grad or p in states}
+        trained = {
+            name: p for name, p in self._context.inventory.parameters().items() if p.requires_grad or p in states
+        }
         last = {name: parameter.detach().clone() for name, parameter in trained.items()}
         first = {name: self._first.get(parameter, last[name]) for name, parameter in trained.items()}
         return Outcome(
@@ -220,7 +222,7 @@ class TrialTrainer(Trainer):
         )
 
     def _untried(self) -> list[str]:
-        periods = Hooks(self._callbacks, self, self.train_state).periods
+        periods = Hooks(self._callbacks, self, self._context, self._state).periods
         not_due = [each for period, each in periods if not period.crossed(Clock(), self.clock)]
         idle = [
             f"the callback {type(each).__name__}"

@@ -1,1 +1,1 @@
-"""The trainer: the loop, the step, and the state of a run."""
+"""The trainer, and the rooms behind it. docs/architecture.md has the floor plan."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from samplewise.clock import Span
 from samplewise.data.source import check_size
-from samplewise.engine.goals import Goal
-from samplewise.engine.hooks import Callback
+from samplewise.engine.evaluation.goals import Goal
+from samplewise.engine.loop.hooks import Callback
 from samplewise.engine.trainer import Trainer
 from samplewise.errors import UserError
 

@@ -1,8 +1,9 @@
-"""The trainer."""
+"""The trainer. It alone reads the options, and builds each room's objects from them."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -12,28 +13,47 @@ from samplewise import seeds
 from samplewise.clock import Clock, Span, parse_limits
 from samplewise.data.iterables import as_micro_batch, as_source
 from samplewise.data.source import check_size
-from samplewise.engine import compiling, evaluation, signals
-from samplewise.engine.agenda import Agenda
-from samplewise.engine.failures import explaining_errors
-from samplewise.engine.goals import Goal
-from samplewise.engine.habits import Habits
-from samplewise.engine.hooks import Callback, Hooks
-from samplewise.engine.log import Log
-from samplewise.engine.loop import Loop
-from samplewise.engine.parts import Stateful
-from samplewise.engine.phase import Learners, Phase, learners_by_phase
-from samplewise.engine.placement import place
-from samplewise.engine.reports import Reports
-from samplewise.engine.restoring import Restorer
-from samplewise.engine.saving import Saver
-from samplewise.engine.state import TrainState
-from samplewise.engine.step import Step, Update
-from samplewise.engine.validation import Validation
+from samplewise.engine.context import Context
+from samplewise.engine.cuda import layout
+from samplewise.engine.cuda import update as cuda
+from samplewise.engine.cuda.failures import explaining_errors
+from samplewise.engine.cuda.memory import DeviceMemory
+from samplewise.engine.evaluation.average import MovingAverage
+from samplewise.engine.evaluation.goals import Goal
+from samplewise.engine.evaluation.scoring import Evaluator, call_model, evaluation_mode
+from samplewise.engine.evaluation.validation import Validation
+from samplewise.engine.evaluation.weights import WeightsForUse
+from samplewise.engine.guards.habits import Habits, check_model
+from samplewise.engine.inventory import Inventory
+from samplewise.engine.loop.agenda import Agenda
+from samplewise.engine.loop.hooks import Callback, Hooks
+from samplewise.engine.loop.log import Log
+from samplewise.engine.loop.loop import Loop
+from samplewise.engine.loop.reports import Reports
+from samplewise.engine.loop.step import Step
+from samplewise.engine.persistence.resuming import Origin, Resumption, Stage
+from samplewise.engine.persistence.saving import Saver
+from samplewise.engine.persistence.state import RunState, Stateful
+from samplewise.engine.update.phase import Learners, Phase, learners_by_phase
+from samplewise.engine.update.precision import Precision
+from samplewise.engine.update.update import Update
 from samplewise.errors import UserError
+from samplewise.learners.learner import Learner
 from samplewise.learners.units import HalfLife, half_life
+from samplewise.objective.calling import Objective
+from samplewise.parallel import votes
+from samplewise.parallel.choice import choose_strategy
 from samplewise.parallel.process import settle
 from samplewise.runs.folder import RunFolder
-from samplewise.runs.weights import load_weights
+from samplewise.runs.reading import load_weights
+
+Compile = bool | Literal["graphs", "max"]
+_CAPTURING = {
+    False: cuda.Capturing.NONE,
+    True: cuda.Capturing.NONE,
+    "graphs": cuda.Capturing.WHOLE_BATCHES,
+    "max": cuda.Capturing.ALL_THAT_CAN,
+}
 
 
 class Trainer:
@@ -61,7 +81,7 @@ class Trainer:
         seed: int | None = None,
         device: str | torch.device | None = None,
         precision: Literal["fp32", "bf16", "fp16"] = "fp32",
-        compile: compiling.Compile = False,
+        compile: Compile = False,
         state: Mapping[str, Stateful] | None = None,
         epoch_size: int | None = None,
         average: str | Span | HalfLife | None = None,
@@ -71,41 +91,53 @@ class Trainer:
     ) -> None:
         if phases and (objective is not None or learner != ()):
             raise UserError("give either an objective with its learners, or phases=, and not both")
-        compiling.check(compile)
-        _check_model(model)
+        if compile not in (*_CAPTURING,):
+            raise UserError(f"compile={compile!r} is unknown; write True, False, 'graphs' or 'max'")
+        check_model(model)
         epoch_size = None if epoch_size is None else check_size("epoch_size", epoch_size)
-        self.seed, self.device = settle(seed, device)
-        self.model = model
+        decay = average if average is None or isinstance(average, HalfLife) else half_life(average)
+        seed, self.device = settle(seed, device)
         phases = phases if objective is None else [Phase("", objective, learner)]
         by_phase = learners_by_phase(phases, model)
+        self.model = model
         self.learners = list(dict.fromkeys(each for learners in by_phase for each in learners))
-        decay = average if average is None or isinstance(average, HalfLife) else half_life(average)
-        sharding = place(model, self.learners, shard, self.seed, self.device)
-        if compile == "max" and not sharding.units:
-            compiling.choose_layout(model, self.device)
-        self.train_state = TrainState(
-            model, sharding, self.learners, self.seed, self.device, precision, decay, state or {}
+
+        self._context = context = self._build_context(seed, shard, compile)
+        self.workers = context.workers
+        self._precision = Precision(precision, self.device, caches_casts=context.strategy.caches_casts)
+        self._average = None if decay is None else MovingAverage(context, decay)
+        self._weights = WeightsForUse(context, self._average)
+        self._state = RunState(
+            context,
+            state or {},
+            common={"precision": self._precision.loss_scale} if self._precision.loss_scale.is_used else {},
+            learned={"average": self._average} if self._average else {},
         )
-        self.workers = self.train_state.workers
-        updates = [Update(self.train_state, n, phase, by_phase[n], compile) for n, phase in enumerate(phases)]
-        self._step = Step(self.train_state, updates, epoch_size)
-        self._habits = Habits(self.train_state, saves=run_dir is not None)
+        updates = self._build_updates(phases, by_phase, compile)
+        self._step = Step(context, self._state, updates, self._average, epoch_size)
+        self._habits = Habits(context, saves=run_dir is not None)
+
         self.folder = None if run_dir is None else RunFolder(run_dir, check_size("keep", keep))
-        self._saver = Saver(self.train_state, self.folder)
-        self._restorer = Restorer(self.train_state, self.folder, fork_from)
-        self.resumed = self._restorer.resumed
+        may_differ = self._average or context.strategy.may_drift or any(each.has_modes for each in self.learners)
+        self._saver = Saver(context, self._state, self.folder, self._definition, self._weights if may_differ else None)
+        self._resumption = Resumption(context, self._state, self.folder, fork_from, self._definition)
+        self.resumed = self._resumption.origin is not Origin.FRESH
         """Whether this trainer started from a checkpoint."""
         if self.folder is not None and not self.resumed and not self.learners:
             raise UserError(f"{run_dir} holds no checkpoint to evaluate; check the path, or pass a learner to train")
-        self.log = Log(self.train_state, self.folder)
+        self.log = Log(self._state, self.folder, leads=self.workers.is_leader)
         self.goal = Goal("loss", 1)
         """The validation metric that picks the best checkpoint."""
-        self.train_reports = Reports(self._step, self.log)
-        self._is_looping = self._has_looped = False
+        self._reports = Reports(context, self._state, self._step, self.log)
+        self._is_looping = False
 
     @property
     def clock(self) -> Clock:
-        return self.train_state.clock
+        return self._state.clock
+
+    @property
+    def seed(self) -> int:
+        return self._context.seeder.seed
 
     def fit(
         self,
@@ -127,11 +159,11 @@ class Trainer:
         """
         self._check_can_train()
         source = as_source(data)
-        self.train_reports.every = Span.parse(report_every, "report_every", wall_time=False, zero=False)
-        loop = self._loop(until, validation, validate_every, best, checkpoint_every, callbacks)
+        self._reports.every = Span.parse(report_every, "report_every", wall_time=False, zero=False)
+        loop = self._build_loop(until, validation, validate_every, best, checkpoint_every, callbacks)
         with self._looping("fit"), seeds.preserved(self.device), torch.enable_grad():
             loop.fit(source)
-        return dict(self.train_state.scores.latest or self.train_state.window.reported)
+        return dict(self._state.validations.latest or self._state.window.reported)
 
     def step(self, *micro_batches: Any, phase: str | None = None) -> Mapping[str, float]:
         """Make one step on this worker's micro-batches, which may be none, and return the whole batch's metrics.
@@ -139,27 +171,22 @@ class Trainer:
         For the same run on any number of workers, each passes `all_micro_batches[rank::count]`.
         """
         self._check_can_train()
-        self._restorer.begin_training()
+        self._resumption.begin_stepping()
         self._saver.hold()
-        self.train_state.is_stale = True
         if not self._is_looping:
-            self._habits.look()
-            self._habits.look_again()
-            self.train_state.generators.driver = "script"
+            self._habits.check_start(self.clock, [*self._state.user.parts.values()])
+            self._habits.check_progress(self.clock)
+            self._state.generators.driver = "script"
         rank, count, before = self.workers.rank, self.workers.count, self.clock
         numbered = [
             as_micro_batch(rank + count * index, batch, self.device) for index, batch in enumerate(micro_batches)
         ]
-        with (
-            seeds.preserved(self.device),
-            torch.enable_grad(),
-            self._saver.noting_failure(),
-            explaining_errors(self.train_state),
-        ):
+        with seeds.preserved(self.device), torch.enable_grad(), self._saver.noting_failure(), self._explaining():
+            self._step.refresh()
             self._step(numbered, phase=phase)
-        if self.train_reports.every.crossed(before, self.clock):
-            self.train_reports.write()
-        return self.train_reports.latest()
+        if self._reports.every.crossed(before, self.clock):
+            self._reports.write()
+        return self._reports.latest()
 
     def rounds(
         self,
@@ -181,14 +208,14 @@ class Trainer:
             raise UserError(
                 f"until={until!r} would never come: your own loop has no epochs; pass epoch_size= to Trainer"
             )
-        loop = self._loop(until, validation, validate_every, best, checkpoint_every, callbacks)
+        loop = self._build_loop(until, validation, validate_every, best, checkpoint_every, callbacks)
         with self._looping("rounds"):
-            self.train_state.generators.restore_for("rounds")
+            self._state.generators.restore_for("rounds")
             yield from loop.rounds()
 
     def stop(self) -> None:
         """End the running `fit` or `rounds` after this step, as early stopping does. Any one worker may ask."""
-        self.train_state.votes.requests |= signals.STOP
+        self._context.votes.requests |= votes.STOP
 
     def save(self) -> None:
         """Write a checkpoint, with the caller's random generators and `state`, and wait until it is on disk.
@@ -198,11 +225,11 @@ class Trainer:
         if self.folder is None:
             raise UserError("there is nowhere to save; pass run_dir= to Trainer")
         if self._is_looping:
-            self.train_state.votes.requests |= signals.SAVE
-        elif self._restorer.is_replaying:
+            self._context.votes.requests |= votes.SAVE
+        elif self._resumption.stage is Stage.REPLAYING:
             self.log.print("not saving: the run already holds a checkpoint from later in this script")
         else:
-            self._restorer.begin_training()
+            self._resumption.begin_stepping()
             with self._saver.noting_failure():
                 self._saver.save(publish=True)
 
@@ -210,27 +237,25 @@ class Trainer:
         """Take the weights of the best checkpoint, in place of the last ones and of their moving average."""
         if self.folder is None:
             raise UserError("no best weights were kept; pass run_dir= to Trainer")
-        self.train_state.sharding.reshard()
+        self._context.strategy.settle()
         for learner in self.learners:
             learner.switch_to_eval()  # the best weights are of that mode
         load_weights(self.model, self.folder.path)
-        if self.train_state.average is not None:
-            self.train_state.average.mass = 0.0
+        if self._average is not None:
+            self._average.mass = 0.0
 
     def evaluate(self, data: Any, *, phase: str | None = None) -> dict[str, float]:
         """Return the exact metrics over all of `data`, of every phase or of the one named."""
         updates = self._step.updates if phase is None else self._step.select(phase)
         if not updates:
             raise UserError("there is nothing to evaluate; pass an objective to Trainer")
-        objectives = {update.prefix: update.objective for update in updates}
-        with self.evaluating():
-            return evaluation.evaluate(self.train_state, objectives, as_source(data))
+        with self._evaluator() as evaluator:
+            return evaluator.evaluate({update.prefix: update.objective for update in updates}, as_source(data))
 
-    def predict(self, data: Any, function: Callable[[Any, Any], Any] = evaluation.call_model) -> Any:
+    def predict(self, data: Any, function: Callable[[Any, Any], Any] = call_model) -> Any:
         """Return `function(model, batch)` for all of `data`, joined in input order, on the CPU of every worker."""
-        state = self.train_state
-        with self.evaluating():
-            return evaluation.predict(state, state.precision.autocast(function), as_source(data))
+        with self._evaluator() as evaluator:
+            return evaluator.predict(self._precision.autocast(function), as_source(data))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -239,24 +264,43 @@ class Trainer:
         Afterwards the model and the random generators are as they were.
         """
         with (
-            explaining_errors(self.train_state),
+            self._explaining(),
             seeds.preserved(self.device),
-            self.train_state.weights_for_use(),
-            evaluation.evaluation_mode(self.model),
-            self.train_state.sharding.ready(),
+            self._weights.lent(),
+            evaluation_mode(self.model),
+            self._context.strategy.ready(),
         ):
             yield
 
-    @contextmanager
-    def _looping(self, driver: str) -> Iterator[None]:
-        self._is_looping, self.train_state.generators.driver = True, driver
-        try:
-            with explaining_errors(self.train_state):
-                yield
-        finally:
-            self._is_looping, self._has_looped = False, True
+    def _build_context(self, seed: int, shard: bool | Sequence[type[nn.Module]], compile: Compile) -> Context:
+        model, learners, device = self.model, self.learners, self.device
+        strategy = choose_strategy(model, learners, shard, seed, device)
+        if compile == "max" and not strategy.talks_during_passes:
+            layout.put_channels_last(model, device)
+        inventory, seeder = Inventory(model, learners, strategy), seeds.Seeder(seed, device)
+        has_graphs = _CAPTURING[compile] is not cuda.Capturing.NONE
+        memory = DeviceMemory(device, strategy, inventory, learners, seeder, has_graphs, keeps_data=compile == "max")
+        workers = strategy.workers
+        return Context(model, learners, device, workers, strategy, votes.Votes(workers), seeder, inventory, memory)
 
-    def _loop(
+    def _build_updates(self, phases: Sequence[Phase], learners: list[list[Learner]], compile: Compile) -> list[Update]:
+        def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+            if compile is True or compile == "max":
+                # Otherwise a shape's kernels depend on which shapes came before, and so on where a run was resumed.
+                is_static = torch.are_deterministic_algorithms_enabled()
+                function = torch.compile(function, dynamic=False if is_static else None)
+            if compile == "max":
+                function = layout.in_any_layout(function, self.model, warns=self.workers.is_leader)
+            return function
+
+        build: Callable[..., Update] = Update
+        if self.device.type in cuda.DEVICES:
+            build = partial(cuda.CudaUpdate, capturing=_CAPTURING[compile], unread=[])
+        objectives = [Objective(each.objective, self.model, self._precision.autocast, compiled) for each in phases]
+        parts = zip(phases, learners, objectives, strict=True)
+        return [build(self._context, number, *each, self._precision.loss_scale) for number, each in enumerate(parts)]
+
+    def _build_loop(
         self,
         until: str | Span,
         sets: Any,
@@ -265,31 +309,53 @@ class Trainer:
         checkpoint_every: str | Span,
         callbacks: Sequence[Callback],
     ) -> Loop:
-        hooks = Hooks(callbacks, self, self.train_state)
+        context, state, step = self._context, self._state, self._step
+        hooks = Hooks(callbacks, self, context, state)
         every = Span.parse(validate_every, "validate_every", wall_time=False, zero=False)
-        periods = [self.train_reports.every, every, *(period for period, _ in hooks.periods)]
-        agenda = Agenda(self.train_state, until, checkpoint_every, periods)
+        periods = [self._reports.every, every, *(period for period, _ in hooks.periods)]
+        agenda = Agenda(context, state, until, checkpoint_every, periods)
         validation = None
         if sets is not None:
-            validation = Validation(sets, every, best, self._step, self.evaluating)
+            objectives = {update.prefix: update.objective for update in step.updates}
+            validation = Validation(sets, every, best, context, objectives, self._evaluator)
         elif best is not None or hooks.listeners("on_validation"):
             raise UserError("best=, early stopping and plateau decay watch the validation; pass validation= too")
-        self.goal = validation.goal if validation else Goal(f"{self._step.updates[0].prefix}loss", 1)
-        parts = self._step, self._restorer, self._saver, self.train_reports, self._habits
-        return Loop(*parts, agenda, hooks, validation, is_first_call=not self._has_looped)
+        self.goal = validation.goal if validation else Goal(f"{step.updates[0].prefix}loss", 1)
+        return Loop(
+            context, state, step, self._resumption, self._saver, self._reports, self._habits, agenda, hooks, validation
+        )
+
+    def _definition(self) -> dict[str, Any]:
+        """Return what a resumed run should have in common with the saved one, besides its parameters."""
+        return {
+            "seed": self.seed,
+            "precision": self._precision.name,
+            "optimizers": [type(learner.optimizer).__name__ for learner in self.learners],
+            "schedulers": [learner.scheduler and type(learner.scheduler).__name__ for learner in self.learners],
+            **self._context.strategy.definition(),
+            "moving_average": self._average is not None,
+            "state": sorted(self._state.user.parts),
+        }
+
+    @contextmanager
+    def _evaluator(self) -> Iterator[Evaluator]:
+        with self.evaluating():
+            yield Evaluator(self._context, self.clock, self._state.course.micro_size)
+
+    @contextmanager
+    def _looping(self, driver: str) -> Iterator[None]:
+        self._is_looping, self._state.generators.driver = True, driver
+        try:
+            with self._explaining():
+                yield
+        finally:
+            self._is_looping = False
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        with explaining_errors(self.device, lambda: self.clock), self._context.strategy.explaining():
+            yield
 
     def _check_can_train(self) -> None:
         if not self.learners:
             raise UserError("there is nothing to train with; pass an objective and an optimizer or Learner to Trainer")
-
-
-def _check_model(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise UserError(
-            f"the model is a {type(model).__name__}; pass an nn.Module, such as an nn.ModuleDict of several"
-        )
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        raise UserError(f"the trainer distributes the work itself; pass the model without {type(model).__name__}")
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
-            raise UserError(f"{name} has no shape yet; call the lazy model once before building its optimizer")

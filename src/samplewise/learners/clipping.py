@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samplewise import torch_private
 from samplewise.errors import UserError
-from samplewise.parallel.sharded.rows import is_sharded, local, whole
+from samplewise.tensors import is_sharded, local, whole
 
 # As in `torch.nn.utils.clip_grad_norm_`, so that a ported loop ends with the same weights.
 _EPSILON = 1e-6
@@ -60,7 +60,7 @@ def stored_values(gradients: Sequence[Tensor]) -> list[Tensor]:
 
 
 def partial_norms(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Return 0-d tensors whose hypotenuse is the joint 2-norm, without waiting for the device."""
+    """Return partial norms, without waiting for the device. The joint norm is the root of the sum of their squares."""
     return _norms(gradients, widens=True) if gradients else ()
 
 

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from samplewise import torch_private
-from samplewise.parallel.sharded.rows import is_sharded, local
-from samplewise.tensors import Number
+from samplewise.tensors import Number, is_sharded, local
 
 Group = dict[str, Any]
 

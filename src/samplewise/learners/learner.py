@@ -19,10 +19,12 @@ from samplewise.learners.hyperparameters import Hyperparameters, Setting
 from samplewise.learners.schedulers import Scheduler
 from samplewise.learners.units import HalfLife
 from samplewise.parallel.all_reduce import AllReduce
-from samplewise.parallel.sharded.rows import is_sharded, placed_like
+from samplewise.parallel.sharded.rows import placed_like
 from samplewise.parallel.sync import Sync
 from samplewise.parallel.workers import Workers
-from samplewise.tensors import Number, tensors_in, to_device
+from samplewise.tensors import Number, is_sharded, tensors_in, to_device
+
+_NEED_WHOLE_TENSORS = ("Adafactor", "LBFGS", "Muon", "Rprop")
 
 
 class Learner:
@@ -100,8 +102,25 @@ class Learner:
         if self.has_modes:
             self.optimizer.train()  # type: ignore[attr-defined]
 
-    def avoid_fused_kernel(self) -> None:
-        self._fused.switch_off()
+    def prepare_for_shards(self) -> None:
+        """Refuse what cannot work on shards. One worker does so too, so that a laptop's script runs on a cluster."""
+        name = type(self.optimizer).__name__
+        if self.sync.has_local_updates:
+            raise UserError("block momentum needs a whole model on each worker; leave it out, or shard=")
+        if name in _NEED_WHOLE_TENSORS:
+            raise UserError(f"{name} works on whole tensors, and not on shards; use AdamW, or no shard=")
+        if self.sync.is_ordered:
+            if isinstance(self.clip, TensorNorm):
+                raise UserError(
+                    "TensorNorm sums over a sharded tensor in an order that depends on the workers; "
+                    "leave out sw.Ordered(), or use sw.GlobalNorm"
+                )
+            if any(parameter.requires_grad and parameter.itemsize < 4 for parameter in self.parameters):
+                raise UserError(
+                    "an optimizer rounds 16-bit weights by their place in a shard, so sw.Ordered() would not give the "
+                    "same bits; keep the trainable ones in float32, and pass precision='bf16'"
+                )
+            self._fused.switch_off()  # it rounds the last few elements of a shard in another way
 
     def switch_to_eval(self) -> bool:
         """Have an optimizer with modes put its weights for use in place. Say whether they were not there already."""
@@ -116,7 +135,7 @@ class Learner:
         return self._hyperparameters.settings.keys()
 
     def partial_norms(self) -> Sequence[Tensor]:
-        """Return 0-d tensors whose hypotenuse is the gradient's norm."""
+        """Return partial norms. The gradient norm is the root of the sum of their squares."""
         dense = self._fused.gradients()
         return torch_private.norms(dense) if dense else partial_norms(self.gradients())
 
@@ -275,15 +294,15 @@ class Learner:
             "scale": self.scale,
             "last_update": {name: float(value) for name, value in self.last_update.items()},
             "recent_sizes": [list(size) for size in self._hyperparameters.recent_sizes],
-            "block": self.sync.state_dict(),
+            "block": self.sync.state_dict() if self.sync.has_local_updates else None,
             "scheduler": self._scheduler and self._scheduler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
-        if sorted(state.get("dtypes", ())) == sorted(str(parameter.dtype) for parameter in self.parameters):
+        if sorted(state["dtypes"]) == sorted(str(parameter.dtype) for parameter in self.parameters):
             self._restore_dtypes(state["optimizer"])
-        self._hyperparameters.restore_added_groups(state.get("ratios", {}))
+        self._hyperparameters.restore_added_groups(state["ratios"])
         for parameter, moments in self.optimizer.state.items():
             for name, moment in moments.items():
                 # Checkpoints do not keep channels-last, and kernels round differently on another layout.
@@ -297,9 +316,8 @@ class Learner:
         self.last_update = state["last_update"]
         self._hyperparameters.recent_sizes.clear()
         self._hyperparameters.recent_sizes.extend(Clock(*size) for size in state["recent_sizes"])
-        if self._scheduler is not None and state.get("scheduler"):
+        if self._scheduler is not None and state["scheduler"]:
             self._scheduler.load_state_dict(state["scheduler"])
-        self._fused.recheck()
         if state["block"] is not None:
             self.sync.load_state_dict(state["block"])
 

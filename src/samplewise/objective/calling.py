@@ -21,6 +21,7 @@ from samplewise.objective.totals import LOSS, Name, Terms
 from samplewise.parallel.workers import Workers
 from samplewise.tensors import Number, map_tensors
 
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -53,21 +54,21 @@ class Output:
     def counts(self) -> list[Number]:
         return [count for _, _, count in self.loss]
 
-    def gradients(self, divisors: Sequence[Number], scale: float) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-        """Return the arguments of `backward` that differentiate each total, divided by its divisor."""
-        totals: tuple[Tensor, ...] = ()
-        slopes: tuple[Tensor, ...] = ()
+    def backward(self, divisors: Sequence[Number], scale: float, inputs: Sequence[Tensor] | None = None) -> None:
+        """Differentiate each total, divided by its divisor."""
+        totals, slopes = [], []
         for place, (weight, total, _) in enumerate(self.loss):
             if isinstance(total, Tensor) and total.requires_grad:
-                totals += (total,)
-                slopes += (_slope(weight * scale, divisors[place], total),)
-        return totals, slopes
+                totals.append(total)
+                slopes.append(_slope(weight * scale, divisors[place], total))
+        if totals:
+            torch.autograd.backward(totals, slopes, inputs=inputs)
 
 
 class Objective:
-    """`function(model, batch)`, under `wrap`, which adds autocast and compilation."""
+    """`function(model, batch)`, under `autocast`, and `compiled` if that is asked for."""
 
-    def __init__(self, function: Callable[..., Any], model: nn.Module, wrap: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[..., Any], model: nn.Module, autocast: Wrapper, compiled: Wrapper) -> None:
         if not callable(function):
             raise UserError(f"the objective is a function of (model, batch), not a {type(function).__name__}")
         arguments = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
@@ -76,17 +77,25 @@ class Objective:
         self.declared_counts: Callable[[Any], Sequence[Number]] | None = getattr(function, "declared_counts", None)
         self.formulas: dict[str, Callable[..., float]] = {}
         """The function of each derived metric that this worker has seen."""
+        eager = function.encode if isinstance(function, WholeBatch) else function
         self.is_coupled = isinstance(function, WholeBatch)
         if isinstance(function, WholeBatch):
-            self._encode, function = wrap(function.encode), function.loss
-        self._function = wrap(function)
+            self._encode, function = autocast(compiled(function.encode)), function.loss
+        self._function = autocast(compiled(function))
+        self._eager = autocast(eager)
         self._model = model
 
     def __call__(self, micro_batch: MicroBatch, clock: Clock, state: Any = None) -> Output:
-        extras: dict[str, Any] = {"clock": clock} if self.takes_clock else {}
-        if self.takes_state:
-            extras["state"] = state
-        return self.read(self._function(self._model, micro_batch.data, **extras), micro_batch.examples)
+        returned = self._function(self._model, micro_batch.data, **self._extras(clock, state))
+        return self.read(returned, micro_batch.examples)
+
+    def trial_pass(self, micro_batch: MicroBatch, clock: Clock) -> object:
+        """Return the tensors of a pass that only measures memory. Compiling each size that is tried would be slow."""
+        if self.is_coupled:
+            return self._eager(self._model, micro_batch.data)
+        return self.read(
+            self._eager(self._model, micro_batch.data, **self._extras(clock, None)), micro_batch.examples
+        ).loss
 
     def encode(self, micro_batch: MicroBatch) -> Rows:
         """With `couple`, this takes the place of a call if the objective `is_coupled`."""
@@ -113,6 +122,12 @@ class Objective:
             elif metric != "loss":
                 output.means[Name(metric)] = _read_metric(value, metric, examples)
         return output
+
+    def _extras(self, clock: Clock, state: Any) -> dict[str, Any]:
+        extras: dict[str, Any] = {"clock": clock} if self.takes_clock else {}
+        if self.takes_state:
+            extras["state"] = state
+        return extras
 
     def share_formulas(self, workers: Workers) -> None:
         """Give them to workers that have had no micro-batch, so that all report the same metrics."""

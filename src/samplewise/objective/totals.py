@@ -100,65 +100,56 @@ class Totals:
         self.examples = 0
         self.states: dict[int, Any] = {}
         """What the objective carries over to the next batch, by micro-batch."""
-        self._rows: list[tuple[Number, dict[Name, Terms]]] = []
+        self._rows: list[tuple[int, Number, dict[Name, Terms]]] = []
 
     @property
     def layout(self) -> Layout:
-        return _layout(self._rows[0][1]) if self._rows else ()
+        return _layout(self._rows[0][2]) if self._rows else ()
 
     def add(self, examples: int, samples: Number, means: dict[Name, Terms]) -> None:
         if self._rows and _layout(means) != self.layout:
             raise different_layouts(self.layout, _layout(means))
         self.examples += examples
-        self._rows.append((samples, means))
+        self._rows.append((examples, samples, means))
 
-    def read(self, device: torch.device, *others: Sequence[Number]) -> tuple[Sums, Callable[[Tensor], Any]]:
-        """Return the sums, and a function that gives the value of any tensor in `others` without another wait."""
+    def read(self, device: torch.device, *others: Sequence[Number]) -> tuple[list[Sums], Callable[[Tensor], Any]]:
+        """Return the `rows`, and a function that gives the value of any tensor in `others` without another wait."""
         value = Tensor.tolist if device == CPU else start_reading([*self.numbers(), *chain(*others)])()
-        return self.sums(value), value
+        return self.rows(value), value
 
-    def start_reading(self, device: torch.device) -> Callable[[], Sums]:
-        """Return what waits for the sums, and gives them."""
+    def start_reading(self, device: torch.device) -> Callable[[], list[Sums]]:
+        """Return what waits for the `rows`, and gives them."""
         if device == CPU:
-            sums = self.sums(Tensor.tolist)
-            return lambda: sums
+            rows = self.rows(Tensor.tolist)
+            return lambda: rows
         arrival = start_reading(self.numbers())
-        return lambda: self.sums(arrival())
+        return lambda: self.rows(arrival())
 
-    def sums(self, value: Callable[[Tensor], Any]) -> Sums:
+    def rows(self, value: Callable[[Tensor], Any]) -> list[Sums]:
+        """Return each micro-batch's sums."""
         # `isinstance(number, Tensor)` is slow when it is false, and most counts are plain integers.
-        whole: Sums | None = None
-        for samples, means in self._rows:
-            row = Sums(0.0, samples if type(samples) is int or not isinstance(samples, Tensor) else value(samples), {})
+        rows = []
+        for examples, samples, means in self._rows:
+            row = Sums(
+                examples, samples if type(samples) is int or not isinstance(samples, Tensor) else value(samples), {}
+            )
             for name, terms in means.items():
                 known = row.means[name] = []
                 for weight, total, count in terms:
                     total = value(total) if isinstance(total, Tensor) else total
                     count = count if type(count) is int or not isinstance(count, Tensor) else value(count)
                     known.append(Sum(weight * (sum(total) if type(total) is list else total) + 0.0, count + 0.0))
-            if whole is None:
-                whole = row
-            else:
-                whole.add(row)
-        whole = whole or Sums()
-        whole.examples = self.examples
-        return whole
-
-    def each(self, device: torch.device) -> list[Sums]:
-        """Return each micro-batch's own sums, without its examples."""
-        parts = [Totals() for _ in self._rows]
-        for part, row in zip(parts, self._rows, strict=True):
-            part.add(0, *row)
-        return [part.read(device)[0] for part in parts]
+            rows.append(row)
+        return rows
 
     def numbers(self) -> list[Number]:
-        return [number for samples, means in self._rows for number in chain([samples], *chain(*means.values()))]
+        return [number for _, samples, means in self._rows for number in chain([samples], *chain(*means.values()))]
 
     def samples(self) -> list[Number]:
-        return [samples for samples, _ in self._rows]
+        return [samples for _, samples, _ in self._rows]
 
     def loss_terms(self) -> Terms:
-        return [term for _, means in self._rows for term in means[LOSS]]
+        return [term for _, _, means in self._rows for term in means[LOSS]]
 
 
 def _layout(means: dict[Name, Terms]) -> Layout:

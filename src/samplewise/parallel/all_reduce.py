@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samplewise import torch_private
-from samplewise.parallel.sync import Numbered, Reducer, Sync
+from samplewise.parallel.sync import Numbered, Sync
 from samplewise.parallel.workers import Workers
 
 _BUCKET_BYTES = 16 << 20
@@ -19,9 +19,6 @@ _ABSENT, _SPARSE, _DENSE = range(3)
 @dataclass(frozen=True)
 class AllReduce(Sync):
     """Sum the workers' gradients at every update, so that any number of them make the same run."""
-
-    def reducer(self, workers: Workers) -> Reducer:
-        return GradientSum(workers)
 
 
 class Buckets:
@@ -142,11 +139,13 @@ class GradientSum:
         self._buckets = Buckets([])
         self._overlap: _Overlap | None = None
 
-    def passes(self, micro_batches: Sequence[Numbered], parameters: Sequence[Tensor]) -> Iterable[Numbered]:
+    def passes(
+        self, micro_batches: Sequence[Numbered], parameters: Sequence[Tensor], *, runs_hooks: bool
+    ) -> Iterable[Numbered]:
         if len(self._buckets.flat) < 2 or not set(parameters).issuperset(self._dense):
             return micro_batches
         self._overlap = _Overlap(self._workers, self._dense, self._buckets)
-        return self._overlap.passes(micro_batches)
+        return self._overlap.passes(micro_batches) if runs_hooks else micro_batches
 
     def __call__(self, parameters: Sequence[Tensor], note: bytes) -> list[bytes]:
         workers, flat, overlap, self._overlap = self._workers, self._buckets.flat, self._overlap, None

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samplewise import torch_private
 from samplewise.clock import Clock, Span
 from samplewise.errors import UserError
-from samplewise.parallel.all_reduce import GradientSum, average
-from samplewise.parallel.sync import Reducer, Sync
+from samplewise.parallel.all_reduce import average
+from samplewise.parallel.strategy import Strategy, Synced, T
+from samplewise.parallel.sync import Sync
 from samplewise.parallel.workers import Workers
 
 
@@ -55,9 +57,6 @@ class BlockMomentum(Sync):
         self._anchors: list[Tensor] = []
         self._velocities: list[Tensor] = []
 
-    def reducer(self, workers: Workers) -> Reducer:
-        return GradientSum(workers)
-
     def is_local(self, clock: Clock) -> bool:
         return self.warm_start.reached(clock)
 
@@ -98,3 +97,59 @@ class BlockMomentum(Sync):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.block = Clock(*state["block"])
         self._anchors, self._velocities = state["anchors"], state["velocities"]
+
+
+class LocalUpdates(Strategy):
+    """The strategy of a run in which some learner has block momentum."""
+
+    def check_coupled_loss(self) -> None:
+        raise UserError("whole_batch needs all workers' rows at every update; leave block momentum out")
+
+    def shared(self, learners: Sequence[Synced], clock: Clock) -> list[Tensor]:
+        return super().shared([learner for learner in learners if not learner.sync.is_local(clock)], clock)
+
+    def sends_sums_early(self, learners: Sequence[Synced], clock: Clock) -> bool:
+        # Each worker has a gradient norm of its own, and all must know whether one is not finite.
+        return not any(learner.sync.is_local(clock) for learner in learners)
+
+    def merge_buffers(self, own_examples: int, examples: int, learners: Sequence[Synced], clock: Clock) -> None:
+        # Between merges, buffers stay on their worker as the weights do.
+        is_local = bool(learners) and all(learner.sync.is_local(clock) for learner in learners)
+        self.buffers.merge(own_examples if is_local else examples, over_workers=not is_local)
+
+    def scope(self, learner: Synced, clock: Clock, whole: T, own: T) -> T:
+        return own if learner.sync.is_local(clock) else whole
+
+    def before_update(self, learner: Synced, clock: Clock, size: Clock) -> None:
+        if learner.sync.is_local(clock):
+            learner.sync.record(learner.parameters, size)
+
+    def after_update(self) -> None:
+        self._merge([learner for learner in self._learners if learner.sync.is_due()])
+
+    def has_drifted(self) -> bool:
+        return self.may_drift and any(learner.sync.has_drifted() for learner in self._learners)
+
+    @property
+    def may_drift(self) -> bool:
+        return self.workers.count > 1
+
+    def agree_(self, tensors: Sequence[Tensor]) -> None:
+        if self.may_drift:
+            torch_private.copy_([*tensors], average(tensors, self.workers))
+
+    def reconcile(self) -> bool:
+        self._merge(drifted := [learner for learner in self._learners if learner.sync.has_drifted()])
+        return bool(drifted)
+
+    @property
+    def saves_learned_state(self) -> bool:
+        return True
+
+    def resumes_own_weights(self, saved_workers: int) -> bool:
+        return saved_workers == self.workers.count
+
+    def _merge(self, learners: Sequence[Synced]) -> None:
+        for learner in learners:
+            learner.merge(self.workers)
+            self.buffers.average()

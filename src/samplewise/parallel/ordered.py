@@ -1,14 +1,19 @@
 """Adding the micro-batches' gradients in their own order, so that the workers leave no trace in the sum."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from samplewise import torch_private
+from samplewise.clock import Clock
+from samplewise.errors import UserError
 from samplewise.parallel.all_reduce import fill_buckets, view_like
+from samplewise.parallel.buffers import OrderedBuffers
 from samplewise.parallel.small_gradients import SmallGradients
+from samplewise.parallel.strategy import Strategy, Synced, T
 from samplewise.parallel.sync import Numbered, Reducer, Sync
 from samplewise.parallel.workers import Workers
 from samplewise.tensors import summing_dtype
@@ -26,8 +31,46 @@ class Ordered(Sync):
 
     is_ordered = True
 
-    def reducer(self, workers: Workers) -> Reducer:
-        return OrderedSum(workers)
+
+class OrderedStrategy(Strategy):
+    """Treats every micro-batch alike, since which worker has it, and beside which others, must leave no trace."""
+
+    buffers_type = OrderedBuffers
+
+    def __init__(self, model: nn.Module, learners: Sequence[Synced], workers: Workers) -> None:
+        super().__init__(model, learners, workers)
+        self.always_splits = True
+
+    def check_data(self, cure: str | None) -> None:
+        if cure and self.workers.count > 1:
+            raise UserError(f"these micro-batches depend on the number of workers, and so would the bits; {cure}")
+
+    def reducer(self) -> Reducer:
+        return OrderedSum(self.workers)
+
+    def widens_gradients(self, micro_batches: int) -> bool:
+        return True
+
+    def shortcut_for(self, micro_batches: Sequence[T]) -> T | None:
+        return None
+
+    def sends_sums_early(self, learners: Sequence[Synced], clock: Clock) -> bool:
+        return False
+
+    def add_up(self, rows: Sequence[Sequence[float]], width: int) -> list[float]:
+        everyones = [row for share in self.workers.gather(rows) for row in share]
+        return [_exact_sum([row[column] for row in everyones]) for column in range(width)]
+
+    def slot(self, number: int) -> int:
+        return number
+
+
+def _exact_sum(numbers: list[float]) -> float:
+    """An exact sum has no order."""
+    try:
+        return math.fsum(numbers)
+    except (ValueError, OverflowError):  # it is not finite
+        return math.nan
 
 
 class _Bucket:
@@ -48,11 +91,11 @@ class _Bucket:
         if self._workers.rank in senders:
             sources = [gradients[each] if each in gradients else self._total.new_zeros(()) for each in self.parameters]
             torch_private.copy_(self._views, sources)
-        self._workers.add_slices_(self._total, self._flat, senders)
+        self._workers.reduce_scatter_(self._total, self._flat, senders)
 
     def hand_out(self, used: set[Tensor]) -> None:
         self._flat.chunk(self._workers.count)[self._workers.rank].copy_(self._total)
-        self._workers.share_slices_(self._flat)
+        self._workers.all_gather_(self._flat)
         for parameter, view in zip(self.parameters, self._views, strict=True):
             if parameter in used:
                 parameter.grad = view.to(parameter.dtype)
@@ -68,7 +111,9 @@ class OrderedSum:
         self._used: set[Tensor] = set()
         self._sparse = SmallGradients(workers, ())
 
-    def passes(self, micro_batches: Sequence[Numbered], parameters: Sequence[Tensor]) -> Iterable[Numbered]:
+    def passes(
+        self, micro_batches: Sequence[Numbered], parameters: Sequence[Tensor], *, runs_hooks: bool
+    ) -> Iterable[Numbered]:
         self._parameters, self._used = parameters, set()
         self._sparse = SmallGradients(self._workers, parameters)
         wanted = set(parameters)

@@ -1,4 +1,4 @@
-"""What the step needs of a way to keep the workers' weights together."""
+"""The protocols of summing gradients, and of a learner's `sync=`."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
@@ -21,8 +21,13 @@ Numbered = TypeVar("Numbered", bound=_MicroBatch)
 class Reducer(Protocol):
     """Sums the gradients of one phase. In each update, every worker calls `passes` and then the reducer itself."""
 
-    def passes(self, micro_batches: Sequence[Numbered], parameters: Sequence[Tensor]) -> Iterable[Numbered]:
-        """Give the micro-batches back, for a forward and backward pass each. The caller may leave before the end."""
+    def passes(
+        self, micro_batches: Sequence[Numbered], parameters: Sequence[Tensor], *, runs_hooks: bool
+    ) -> Iterable[Numbered]:
+        """Give the micro-batches back, for a forward and backward pass each. The caller may leave before the end.
+
+        A pass that is replayed from a CUDA graph `runs_hooks` no more.
+        """
 
     def __call__(self, parameters: Sequence[Tensor], note: bytes) -> list[bytes]:
         """Leave the sum over all workers in each `.grad`. Take this worker's note, and return everyone's."""
@@ -30,7 +35,10 @@ class Reducer(Protocol):
 
 @runtime_checkable
 class Sync(Protocol):
-    """A learner's strategy. The defaults are those of one that sums the gradients at every update."""
+    """A learner's `sync=`, by which the trainer chooses its strategy.
+
+    The defaults are those of one that sums the gradients at every update.
+    """
 
     has_local_updates: bool = False
     """Whether the workers' weights and optimizers may ever differ, so that a checkpoint holds each one's."""
@@ -38,9 +46,6 @@ class Sync(Protocol):
     """Whether every sum over micro-batches has to be taken in their order, and in one way on any number of workers."""
     reset_momentum: bool = False
     """Whether the optimizer starts afresh after each merge."""
-
-    def reducer(self, workers: Workers) -> Reducer:
-        """Return what sums the gradients of the updates that are not local."""
 
     def is_local(self, clock: Clock) -> bool:
         """Say whether each worker now updates its own weights, from its own gradient."""

@@ -142,7 +142,7 @@ class Workers:
         with self._talking():
             self._finish(pending)
 
-    def add_slices_(self, total: Tensor, flat: Tensor, senders: Sequence[int]) -> None:
+    def reduce_scatter_(self, total: Tensor, flat: Tensor, senders: Sequence[int]) -> None:
         """Add this worker's slice of each sender's `flat` to `total`, in the order given. Only senders' are read."""
         sends, size = self.rank in senders, len(total)
         slices = flat.view(self.count, size) if sends else None
@@ -168,13 +168,13 @@ class Workers:
         for rank in senders:
             total += parts[rank]
 
-    def start_summing_slices(self, own: Tensor, flat: Tensor) -> Any:
+    def start_reduce_scatter(self, own: Tensor, flat: Tensor) -> Any:
         """Fill `own` with the sum of this worker's slice of everyone's `flat`, once `finish` has had the result."""
         self.bytes_sent += flat.nbytes
         with self._talking():
             return torch_private.reduce_scatter(own, flat, async_op=True)
 
-    def share_slices_(self, flat: Tensor) -> None:
+    def all_gather_(self, flat: Tensor) -> None:
         """Fill each worker's slice of `flat` with what that worker has there."""
         slices = flat.view(self.count, len(flat) // self.count)
         self.bytes_sent += slices[self.rank].nbytes
@@ -264,10 +264,9 @@ class Workers:
         try:
             yield
         except RuntimeError as error:
-            reason = str(error).splitlines()[0].lower()
-            if not any(word in reason for word in ("connection", "closed", "broken pipe", "timed out")):
+            if not (torch_private.is_timeout(error) or torch_private.is_lost_connection(error)):
                 raise
-            if "timed out" in reason:
+            if torch_private.is_timeout(error):
                 raise WorkerLost(
                     f"samplewise: worker {self.rank} stops, because another has not answered for {self.timeout}; "
                     "if it was only slow, set SAMPLEWISE_TIMEOUT to a longer time, such as '2 h'"

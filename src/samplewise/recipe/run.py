@@ -11,17 +11,18 @@ from torch import nn
 
 from samplewise.clock import Span
 from samplewise.data.batches import Batches
-from samplewise.engine.phase import Learners, Phase
 from samplewise.engine.trainer import Trainer
+from samplewise.engine.update.phase import Learners, Phase
 from samplewise.errors import UserError, warn
 from samplewise.learners.learner import Learner
 from samplewise.parallel.ordered import Ordered
 from samplewise.parallel.process import current_workers, setup
 from samplewise.recipe import facts as stored_facts
 from samplewise.recipe.settings import Settings, common, is_common
+from samplewise.runs.reading import load_weights
 from samplewise.runs.remote.download import local_copy
 from samplewise.runs.remote.urls import as_url
-from samplewise.runs.weights import listing, load_weights
+from samplewise.runs.weights import listing
 
 S = TypeVar("S", bound=Settings)
 Model = TypeVar("Model", bound=nn.Module)

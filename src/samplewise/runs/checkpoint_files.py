@@ -1,25 +1,48 @@
-"""One checkpoint, and the files that hold it."""
+"""One checkpoint, and the files that hold it.
+
+Each large tensor has a file of its own that is named by its checksum, so that a run stores it once. A new one lies in
+the folder of its checkpoint. When a later checkpoint finds it unchanged, the file moves up to a folder that all of
+them share. So a checkpoint that shares nothing is complete by itself.
+"""
 
 import hashlib
 import json
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from samplewise.errors import UserError
-from samplewise.runs import large_tensors, shards, weight_files
-from samplewise.runs.checkpoint_index import MANIFEST, MODEL, STATE
+from samplewise.runs import encoding, files, shards, weights
+from samplewise.runs.checkpoint_index import MANIFEST, MODEL, STATE, TENSORS
+from samplewise.tensors import is_sharded
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_CHECKSUM = re.compile("[0-9a-f]{64}")
 _STATE_TENSORS = "state.safetensors"
 # A file named model.safetensors always holds the whole model. Without its large tensors it gets this name.
 _SMALL_WEIGHTS = "small-weights.safetensors"
 NAMES = (MODEL, _SMALL_WEIGHTS, _STATE_TENSORS, STATE, MANIFEST)
+
+
+class Saved(NamedTuple):
+    """The state in a checkpoint."""
+
+    weights: dict[str, Any]
+    definition: dict[str, Any]
+    common: dict[str, Any]
+    workers: list[dict[str, Any]]
+    logs: dict[str, int]
+    """How long each log was."""
 
 
 @dataclass
@@ -36,9 +59,15 @@ class Checkpoint:
     """The name of the checkpoint to go back to after a divergence. It is kept as the best is."""
     path: Path | None = None
     """Where it was read, if all of it lies there unharmed."""
+    version: int = FORMAT_VERSION
+
+    def decoded(self) -> Saved:
+        return Saved(self.weights, **{name: encoding.decode(part, self.tensors) for name, part in self.state.items()})
 
     def joined(self, join: shards.Join) -> "Checkpoint":
         """Return it with one tensor, made by `join`, in place of the shards of each sharded one."""
+        if not any(shards.MARK in name for name in (*self.weights, *self.tensors)):
+            return self
         return replace(self, weights=shards.joined(self.weights, join), tensors=shards.joined(self.tensors, join))
 
 
@@ -52,6 +81,7 @@ class Stored(NamedTuple):
     content: dict[str, Any]
     parts: dict[str, dict[str, Tensor]]
     metadata: dict[str, str]
+    version: int
 
     def large_names(self) -> dict[str, str]:
         """Return, by checksum, a name of each large tensor."""
@@ -61,9 +91,16 @@ class Stored(NamedTuple):
         content, parts = self.content, dict(self.parts)
         for part, checksums in content.get("large", {}).items():
             parts[part] = parts[part] | {each: large[key] for each, key in checksums.items()}
-        weights = weight_files.unpack(parts["weights"], self.metadata)
+        unpacked = weights.unpack(parts["weights"], self.metadata)
         return Checkpoint(
-            name, content["best"], weights, content["state"], parts["tensors"], content.get("healthy"), path
+            name,
+            content["best"],
+            unpacked,
+            content["state"],
+            parts["tensors"],
+            content.get("healthy"),
+            path,
+            self.version,
         )
 
 
@@ -83,9 +120,9 @@ def read(path: Path, *, checks: bool = True) -> Stored:
         if checks and _checksum(path / part) != manifest["sha256"][part]:
             raise Damaged(f"{part} does not match its checksum")
     content = json.loads((path / STATE).read_bytes())
-    weights, metadata = weight_files.read(path / weights_file)
-    parts = {"weights": weights, "tensors": load_file(path / _STATE_TENSORS)}
-    return Stored(content, parts, metadata)
+    small, metadata = weights.read_file(path / weights_file)
+    parts = {"weights": small, "tensors": load_file(path / _STATE_TENSORS)}
+    return Stored(content, parts, metadata, version)
 
 
 def store_large(folder: Path, parts: Mapping[str, dict[str, Tensor]], earlier: Mapping[str, Path]) -> shards.Listing:
@@ -93,10 +130,10 @@ def store_large(folder: Path, parts: Mapping[str, dict[str, Tensor]], earlier: M
     listed: shards.Listing = {}
     large = {}
     for part, tensors in parts.items():
-        for name in [name for name, tensor in tensors.items() if large_tensors.is_large(tensor)]:
-            key = listed.setdefault(part, {})[name] = large_tensors.checksum(tensors[name])
+        for name in [name for name, tensor in tensors.items() if encoding.is_large(tensor)]:
+            key = listed.setdefault(part, {})[name] = tensor_checksum(tensors[name])
             large[key] = tensors.pop(name)
-    large_tensors.store(folder, large, earlier)
+    _store(folder, large, earlier)
     return listed
 
 
@@ -117,6 +154,98 @@ def write_rest(
     (folder / MANIFEST).write_text(json.dumps(manifest, separators=(",", ":")))
     for name in (weights_file, _STATE_TENSORS):  # safetensors makes its files private to their owner
         shutil.copymode(folder / STATE, folder / name)
+
+
+def tensor_checksum(tensor: Tensor) -> str:
+    digest = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    digest.update(_bytes(tensor).numpy().data)
+    return digest.hexdigest()
+
+
+def _path_in(folder: Path, checksum: str) -> Path:
+    """Return the place of a tensor in one checkpoint, or in the folder of all checkpoints."""
+    if not _CHECKSUM.fullmatch(checksum):
+        raise ValueError(f"{checksum!r:.80} is not a checksum")
+    return folder / TENSORS / f"{checksum}.safetensors"
+
+
+def locate(checkpoint: Path, checksum: str) -> Path:
+    own = _path_in(checkpoint, checksum)
+    return own if own.exists() else _path_in(checkpoint.parent, checksum)
+
+
+def _store(checkpoint: Path, tensors: Mapping[str, Tensor], earlier: Mapping[str, Path]) -> None:
+    """Make sure that the run has a sound file of each tensor.
+
+    Both mappings go by checksum. `earlier` gives a checkpoint that already has the tensor.
+    """
+    for key, tensor in tensors.items():
+        path = _path_in(checkpoint.parent if key in earlier else checkpoint, key)
+        path.parent.mkdir(exist_ok=True)
+        write = partial(weights.write_file, tensors={"tensor": tensor})
+        if key not in earlier:
+            write(path)
+            continue
+        with suppress(FileNotFoundError):
+            _path_in(earlier[key], key).replace(path)
+        if not _are_same(_open(path), tensor):
+            files.replace(path, write)
+    if tensors.keys() & earlier.keys():
+        files.flush(checkpoint.parent / TENSORS)
+
+
+def load_large(checkpoint: Path, checksums: Collection[str], *, checks: bool = True) -> dict[str, Tensor]:
+    """Return, by checksum, those of the tensors whose files are sound. They are mapped, and read when they are used."""
+    # All are opened before the slow check, since a live run may remove them meanwhile. It may also move one between
+    # the two places, and only in this direction.
+    opened = {key: _open(_path_in(checkpoint, key), _path_in(checkpoint.parent, key)) for key in checksums}
+    return {
+        key: tensor
+        for key, tensor in opened.items()
+        if tensor is not None and not (checks and tensor_checksum(tensor) != key)
+    }
+
+
+def find_among(candidates: Iterable[object], checksums: Collection[str]) -> dict[str, Tensor]:
+    """Return copies of the candidates that have one of the checksums."""
+    found = {}
+    for candidate in candidates:
+        if (
+            isinstance(candidate, Tensor)
+            and encoding.is_plain(candidate)
+            and encoding.is_large(candidate)
+            and not is_sharded(candidate)
+        ):
+            if not candidate.is_meta and (key := tensor_checksum(copy := encoding.snapshot(candidate))) in checksums:
+                found[key] = copy
+            if len(found) == len(checksums):
+                break
+    return found
+
+
+def remove_all_but(checkpoints: Path, checksums: Collection[str]) -> None:
+    for path in (checkpoints / TENSORS).glob("[!.]*.safetensors"):
+        if path.stem not in checksums:
+            path.unlink(missing_ok=True)
+
+
+def _open(*places: Path) -> Tensor | None:
+    for path in places:
+        try:
+            return load_file(path)["tensor"]
+        except (OSError, KeyError, RuntimeError, SafetensorError):
+            continue
+    return None
+
+
+def _are_same(stored: Tensor | None, tensor: Tensor) -> bool:
+    if stored is None or (stored.dtype, stored.shape) != (tensor.dtype, tensor.shape):
+        return False
+    return torch.equal(_bytes(stored), _bytes(tensor))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
 
 
 def _checksum(path: Path) -> str:

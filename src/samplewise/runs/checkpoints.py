@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from samplewise.errors import RunError, UserError, warn
-from samplewise.runs import checkpoint_files, files, large_tensors, shards, weight_files
+from samplewise.runs import checkpoint_files, files, shards, weights
 from samplewise.runs.checkpoint_files import Checkpoint, Damaged
 from samplewise.runs.checkpoint_index import (
     MANIFEST,
@@ -136,7 +136,7 @@ class Checkpoints:
                 folder.mkdir(parents=True, exist_ok=True)
                 listing = checkpoint_files.store_large(folder, parts, self._tensors_in_use())
                 for key in {key for part in listing.values() for key in part.values()}:
-                    files.flush(large_tensors.locate(folder, key))
+                    files.flush(checkpoint_files.locate(folder, key))
                 receipts.leave(folder, rank, listing)
 
         self._start(write)
@@ -177,7 +177,7 @@ class Checkpoints:
             doomed = [(self.folder / n).rename(self._unfinished(n)) for n in names if n not in wanted]
             for path in doomed:
                 shutil.rmtree(path)
-            large_tensors.remove_all_but(self.folder, self._tensors_in_use())
+            checkpoint_files.remove_all_but(self.folder, self._tensors_in_use())
 
     def references(self, name: str) -> References:
         if (known := self._references.get(name)) is not None:
@@ -202,8 +202,8 @@ class Checkpoints:
         with files.writing(final):
             try:
                 unfinished.mkdir(parents=True, exist_ok=receipts is not None)
-                weights, metadata = weight_files.pack(checkpoint.weights)
-                parts = {"weights": weights, "tensors": dict(checkpoint.tensors)}
+                packed, metadata = weights.pack(checkpoint.weights)
+                parts = {"weights": packed, "tensors": dict(checkpoint.tensors)}
                 listing = checkpoint_files.store_large(unfinished, parts, self._tensors_in_use())
                 if (others := receipts.collect(unfinished, self._has_failed) if receipts else []) is None:
                     return
@@ -276,19 +276,19 @@ class Checkpoints:
     def _read_files(self, path: Path, *, checks: bool = True) -> Checkpoint:
         stored = checkpoint_files.read(path, checks=checks)
         names = stored.large_names()
-        large = large_tensors.load(path, names, checks=checks)
+        large = checkpoint_files.load_large(path, names, checks=checks)
         if (lost := names.keys() - large) and self._fetch is not None and path.exists():
-            self._fetch([large_tensors.locate(path, key) for key in lost])
-            large |= large_tensors.load(path, lost)
+            self._fetch([checkpoint_files.locate(path, key) for key in lost])
+            large |= checkpoint_files.load_large(path, lost)
         spares = self._find_spares(path, names, names.keys() - large)
         return stored.checkpoint(path.name, large | spares, None if spares else path)
 
     def _find_spares(self, path: Path, names: Mapping[str, str], lost: set[str]) -> dict[str, Tensor]:
         if not lost:
             return {}
-        found = large_tensors.find_among(self._spares(), lost) if path.exists() else {}
+        found = checkpoint_files.find_among(self._spares(), lost) if path.exists() else {}
         key = min(lost - found.keys() or lost)
-        problem = f"{large_tensors.locate(path, key)}, which holds {names[key]}, is missing or altered"
+        problem = f"{checkpoint_files.locate(path, key)}, which holds {names[key]}, is missing or altered"
         if key not in found:
             raise Damaged(problem)
         warn(f"{problem}; using an exact copy from the model, which the next checkpoint will store again")

@@ -5,6 +5,8 @@ import functools
 import math
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from samplewise import torch_private
 from samplewise.errors import UserError
-from samplewise.parallel.sharded.rows import is_cut_in_rows, is_sharded, local, whole
-from samplewise.runs.subclasses import Flattened, flatten, is_wrapper
+from samplewise.tensors import is_cut_in_rows, is_sharded, local, whole
 
+_LARGE_BYTES = 64 * 1024
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _CONSTANTS: dict[str, Any] = {
     str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype | torch.layout)
@@ -24,6 +27,35 @@ _CONSTANTS: dict[str, Any] = {
 
 class Shard(Tensor):
     """The snapshot of this worker's rows of a sharded tensor."""
+
+
+@dataclass
+class Flattened:
+    """What is stored of a tensor subclass that wraps other tensors, as quantized weights do.
+
+    The inner tensors are copied back into a wrapper that the user's own code has built, so no file names a class.
+    """
+
+    kind: str
+    """Its class, and the settings that give the inner tensors their meaning."""
+    shape: list[int]
+    inner: dict[str, Any]
+
+
+def is_large(tensor: Tensor) -> bool:
+    """Say whether a checkpoint gives this tensor a file of its own."""
+    return tensor.nbytes >= _LARGE_BYTES
+
+
+def is_wrapper(value: Any) -> bool:
+    return isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__") and not is_sharded(value)
+
+
+def flatten(wrapper: Any) -> Flattened:
+    """Return the parts of a wrapper, without copying them."""
+    names, context = wrapper.__tensor_flatten__()
+    inner = {name: part for name in names if isinstance(part := getattr(wrapper, name), Tensor)}
+    return Flattened(f"{type(wrapper).__name__}({_settings(context)})", list(wrapper.shape), inner)
 
 
 def is_plain(value: Any) -> bool:
@@ -92,7 +124,7 @@ def encode(value: Any, tensors: dict[str, Tensor], place: str = "state") -> Any:
             )
         if value.is_sparse:
             # Coalescing would change the order of later sums, and with it the last bits.
-            return {"sparse": each([value._indices(), value._values(), list(value.shape)])}
+            return {"sparse": each([*torch_private.uncoalesced_parts(value), list(value.shape)])}
         if value.layout is not torch.strided:
             return {"compressed": each([*_compressed_indices(value), value.values(), list(value.shape), value.layout])}
         if value.is_quantized:
@@ -155,12 +187,7 @@ def decode(data: Any, tensors: Mapping[str, Tensor]) -> Any:
             *parts, layout = decode(content, tensors)
             return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=True)
         case "quantized":
-            parts = decode(content, tensors)
-            # No public function takes the integers as they are.
-            make = (
-                torch._make_per_tensor_quantized_tensor if len(parts) == 3 else torch._make_per_channel_quantized_tensor
-            )
-            return make(*parts)
+            return torch_private.quantized_from(*decode(content, tensors))
         case "raw":
             name, dtype, shape = content
             return tensors[name].clone().view(_CONSTANTS[dtype]).reshape(shape)
@@ -168,8 +195,6 @@ def decode(data: Any, tensors: Mapping[str, Tensor]) -> Any:
             return Flattened(*decode(content, tensors))
         case "torch":
             return _CONSTANTS[content]
-        case "csr":  # format version 1
-            return decode(content, tensors).to_sparse_csr()
         case "numpy":
             name, dtype, shape = content
             array = np.frombuffer(tensors[name].numpy().tobytes(), dtype=dtype).copy()
@@ -183,3 +208,16 @@ def decode(data: Any, tensors: Mapping[str, Tensor]) -> Any:
         case "deque":
             return deque(*decode(content, tensors))
     return _COLLECTIONS[kind](decode(content, tensors))
+
+
+def _settings(context: Any) -> str:
+    if isinstance(context, Mapping):
+        return ", ".join(sorted(f"{key}={_settings(value)}" for key, value in context.items() if value is not None))
+    if isinstance(context, list | tuple):
+        return f"[{', '.join(map(_settings, context))}]"
+    if isinstance(context, Enum):
+        return context.name
+    if isinstance(context, bool | int | float | str | torch.dtype):
+        return str(context)
+    # The text of any other object may hold its address or its device, which differ between runs.
+    return "" if context is None else type(context).__name__

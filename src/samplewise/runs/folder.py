@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 
 from samplewise.errors import RunError, UserError
-from samplewise.runs import files, lock, shards, weight_files
+from samplewise.runs import files, lock, shards
 from samplewise.runs.checkpoint_files import Checkpoint
 from samplewise.runs.checkpoint_index import MODEL, SUMMARY
 from samplewise.runs.logs import Logs
@@ -18,6 +18,7 @@ from samplewise.runs.reading import checkpoints_in
 from samplewise.runs.remote import download
 from samplewise.runs.remote.store import Store
 from samplewise.runs.remote.upload import Uploader
+from samplewise.runs.weights import pack, write_file, write_in_pieces
 
 _SIGNS_OF_A_RUN = ("metrics.jsonl", SUMMARY)
 
@@ -65,10 +66,19 @@ class RunFolder:
             self._start_uploading(store)  # a trainer with nothing left to do never holds its folder
         if checkpoint is None and self.has_model():
             raise UserError(
-                f"{self.url or self.path} holds a model but no checkpoint to go on from, and starting over would "
+                f"{self} holds a model but no checkpoint to go on from, and starting over would "
                 "replace it; restore its checkpoints, or train in another folder"
             )
         return checkpoint
+
+    def __str__(self) -> str:
+        return str(self.url or self.path)
+
+    def healthy_checkpoint(self) -> str | None:
+        """Name the checkpoint to go back to, if the run has diverged and has one."""
+        summary = self.summary()
+        name = summary.get("healthy_checkpoint") if summary.get("status") == "diverged" else None
+        return str(name) if name in self.checkpoints.names() else None
 
     def rewind_logs(self, lengths: Mapping[str, int]) -> None:
         """Say how long the logs were at the checkpoint. They are cut when the folder is next held."""
@@ -114,13 +124,13 @@ class RunFolder:
             self._uploader.wake()
 
     def write_model(self, weights: Mapping[str, Any]) -> None:
-        files.replace(self.path / MODEL, lambda partial: weight_files.write(partial, *weight_files.pack(weights)))
+        files.replace(self.path / MODEL, lambda partial: write_file(partial, *pack(weights)))
 
     def write_model_from_shards(self, checkpoint: str) -> None:
         plain, pieces = shards.grouped(self.checkpoints.reopen(checkpoint).weights)
-        tensors, metadata = weight_files.pack(plain)
+        tensors, metadata = pack(plain)
         pieces |= {name: [tensor] for name, tensor in tensors.items()}
-        files.replace(self.path / MODEL, lambda partial: weight_files.write_in_pieces(partial, pieces, metadata))
+        files.replace(self.path / MODEL, lambda partial: write_in_pieces(partial, pieces, metadata))
 
     def has_model(self) -> bool:
         return (self.path / MODEL).exists()

@@ -32,7 +32,7 @@ def describe_speed(timing: Mapping[str, float]) -> str:
     return f"{speed:,.{0 if speed >= 100 else 1}f} samples/s" + ("" if memory is None else f"  {memory:.1f} GB")
 
 
-class Progress:
+class ProgressBar:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
         self._bar: rich.progress.Progress | None = None

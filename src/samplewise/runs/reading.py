@@ -13,15 +13,19 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from samplewise.errors import UserError
+from samplewise.names import model_state, plain_name
 from samplewise.parallel.process import current_workers
-from samplewise.parallel.sharded.rows import is_sharded, take_own
-from samplewise.runs import weight_files
+from samplewise.parallel.sharded.rows import take_own
+from samplewise.parallel.workers import Workers
+from samplewise.runs import encoding
 from samplewise.runs.checkpoint_files import Checkpoint
 from samplewise.runs.checkpoint_index import MANIFEST, MODEL, NAME
 from samplewise.runs.checkpoints import Checkpoints
 from samplewise.runs.remote import download
+from samplewise.runs.shards import NEEDS_SHARED_FOLDER
+from samplewise.runs.weights import differences, listing, read_file, restore_weights, unpack
+from samplewise.tensors import is_sharded
 
-NEEDS_SHARED_FOLDER = "each worker of a sharded model reads and writes its own part, so use a folder that all share"
 _INDEX = f"{MODEL}.index.json"
 """Lists the files of a large `transformers` model."""
 
@@ -30,6 +34,30 @@ def checkpoints_in(folder: Path, keep: int = 3) -> Checkpoints:
     """Open a folder of checkpoints. In the local copy of a remote run, what is missing is downloaded."""
     url = download.url_of(folder.parent)
     return Checkpoints(folder, keep, None if url is None else partial(download.fetch, url))
+
+
+def load_weights(model: nn.Module, run: str | os.PathLike[str], *, strict: bool = True) -> list[str]:
+    """Load the best weights of a run folder, which may still be training, or of a safetensors file.
+
+    Unless `strict`, tensors that do not match stay as they are, and a line about each is returned.
+    """
+    checkpoint = for_all_workers(lambda: find_weights(run), model, current_workers(), only_weights=True)
+    assert checkpoint is not None
+    weights, own = {plain_name(name): value for name, value in checkpoint.weights.items()}, model_state(model)
+    weights = _with_ties(weights, model)
+    if all(map(encoding.is_plain, weights.values())):
+        # A file of plain tensors leaves out extra state and sparse buffers; the model keeps its own.
+        own = {
+            name: value
+            for name, value in own.items()
+            if name in weights or encoding.is_plain(value) or encoding.is_wrapper(value)
+        }
+    mismatches = differences(own, weights)
+    matching = {name: weights[name] for name in weights if name not in mismatches}
+    if (strict and mismatches) or not matching:
+        raise UserError(f"the weights in {run} do not fit this model:{listing(mismatches)}\nbuild the model as it was")
+    restore_weights(model, matching)
+    return [f"{name}: {problem}" for name, problem in mismatches.items()]
 
 
 def read_checkpoint(place: str | os.PathLike[str]) -> Checkpoint:
@@ -63,7 +91,7 @@ def find_weights(place: str | os.PathLike[str]) -> Checkpoint:
 
 
 def for_all_workers(
-    read: Callable[[], Checkpoint | None], model: nn.Module, *, only_weights: bool = False
+    read: Callable[[], Checkpoint | None], model: nn.Module, workers: Workers, *, only_weights: bool = False
 ) -> Checkpoint | None:
     """Have the leader find and check a checkpoint. Of a sharded model's, each worker then reads its own rows."""
     mesh = next((each.device_mesh for each in model.parameters() if is_sharded(each)), None)  # type: ignore[attr-defined]
@@ -76,12 +104,19 @@ def for_all_workers(
             return None
         return checkpoint.path if mesh is not None and checkpoint.path else trimmed(checkpoint)
 
-    found = current_workers().from_leader(find)
+    found = workers.from_leader(find)
     if isinstance(found, Path):
         if not found.exists():
-            raise UserError(f"worker {current_workers().rank} does not see {found}; {NEEDS_SHARED_FOLDER}")
+            raise UserError(f"worker {workers.rank} does not see {found}; {NEEDS_SHARED_FOLDER}")
         found = trimmed(_open_weights(found) if found.is_file() else Checkpoints(found.parent).reopen(found.name))
     return found and found.joined(_concatenate if mesh is None else partial(take_own, mesh=mesh))
+
+
+def _with_ties(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Other programs store a tied weight under only one of its names."""
+    named = [(plain_name(name), each) for name, each in model.named_parameters(remove_duplicate=False)]
+    stored = {parameter: weights[name] for name, parameter in named if name in weights}
+    return {name: stored[parameter] for name, parameter in named if parameter in stored} | weights
 
 
 def _concatenate(pieces: Sequence[Tensor]) -> Tensor:
@@ -93,7 +128,7 @@ def _open_weights(file: Path) -> Checkpoint:
     try:
         names = json.loads(file.read_bytes())["weight_map"].values() if file.name == _INDEX else [file.name]
         for name in sorted(set(names)):
-            weights |= weight_files.unpack(*weight_files.read(file.with_name(name)))
+            weights |= unpack(*read_file(file.with_name(name)))
     except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise UserError(f"{file} is not a whole safetensors file ({error}); restore it from a backup") from error
     return Checkpoint(file.name, None, weights, None, {}, path=file)

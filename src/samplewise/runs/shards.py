@@ -6,6 +6,7 @@ leader completes the checkpoint once it has all receipts, so the writers need no
 
 import json
 import re
+import secrets
 import threading
 import time
 from collections import defaultdict
@@ -16,9 +17,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from samplewise.errors import RunError
+from samplewise.parallel.workers import Workers
 from samplewise.runs import encoding, files
 
-_SHARD = re.compile(r"(.*)@shard(\d+)", re.DOTALL)
+NEEDS_SHARED_FOLDER = "each worker of a sharded model reads and writes its own part, so use a folder that all share"
+_LONGEST_WAIT_SECONDS = 1800.0
+MARK = "@shard"
+_SHARD = re.compile(rf"(.*){MARK}(\d+)", re.DOTALL)
 _GRACE_SECONDS = 2
 
 Listing = dict[str, dict[str, str]]
@@ -29,7 +34,17 @@ Join = Callable[[Sequence[Tensor]], Tensor]
 def take_out(tensors: dict[str, Any], rank: int) -> dict[str, Tensor]:
     """Remove the snapshots of sharded tensors, and return them under their stored names."""
     names = [name for name, value in tensors.items() if isinstance(value, encoding.Shard)]
-    return {f"{name}@shard{rank}": tensors.pop(name).as_subclass(Tensor) for name in names}
+    return {f"{name}{MARK}{rank}": tensors.pop(name).as_subclass(Tensor) for name in names}
+
+
+def own_rows(
+    weights: dict[str, Any], learned: object, rank: int
+) -> tuple[dict[str, dict[str, Tensor]], tuple[dict[str, Tensor], ...]]:
+    """Return the large shards of a worker other than the leader, by part. Then its small ones, which it sends."""
+    encoding.encode({"learned": learned}, tensors := dict[str, Tensor](), "worker0")
+    parts = {"weights": take_out(weights, rank), "tensors": take_out(tensors, rank)}
+    small = ({key: each.pop(key) for key in [*each] if not encoding.is_large(each[key])} for each in parts.values())
+    return parts, tuple(small)
 
 
 def grouped(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, list[Tensor]]]:
@@ -55,6 +70,11 @@ class Receipts(NamedTuple):
     """Tells them from what the workers of a killed job may still write."""
     workers: int
     timeout: float
+
+    @classmethod
+    def agreed_by(cls, workers: Workers) -> "Receipts":
+        timeout = workers.timeout.total_seconds() if workers.timeout else _LONGEST_WAIT_SECONDS
+        return cls(workers.from_leader(lambda: secrets.token_hex(8)), workers.count, timeout)
 
     def leave(self, folder: Path, rank: int, listing: Listing) -> None:
         files.replace_text(self._path(folder, rank), json.dumps(listing))

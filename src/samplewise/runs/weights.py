@@ -1,34 +1,27 @@
-"""Taking a model's weights, and putting a run's weights into a model."""
+"""A model's `state_dict`: taking a copy, storing it as one safetensors file, and putting it back.
 
-import os
-import re
+Ordinary tensors lie in the file under their own names, so that any program loads them. The other entries, such as
+extra state and sparse or quantized tensors, are described in its metadata, as `encoding.encode` gives them.
+"""
+
+import json
 from collections import OrderedDict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import safe_open
+from safetensors.torch import save, save_file
 from torch import Tensor, nn
 
-from samplewise.errors import UserError
+from samplewise import torch_private
+from samplewise.names import model_state, plain_name
 from samplewise.parallel.sharded.rows import placed_like
-from samplewise.runs import encoding, subclasses
-from samplewise.runs.reading import find_weights, for_all_workers
-from samplewise.runs.subclasses import Flattened
+from samplewise.runs import encoding
+from samplewise.runs.encoding import Flattened
 
-_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
-
-
-def plain_name(name: str) -> str:
-    """Return the name that a tensor has without `torch.compile`.
-
-    >>> plain_name("_orig_mod.blocks.0._orig_mod.weight")
-    'blocks.0.weight'
-    """
-    return _COMPILED.sub("", name)
-
-
-def model_state(model: nn.Module) -> dict[str, Any]:
-    """Return the model's `state_dict` under plain names. Nothing is copied."""
-    return _plainly_named(model.state_dict())
+_ENCODED = "samplewise.encoded"
 
 
 def snapshot_weights(model: nn.Module) -> dict[str, Any]:
@@ -42,41 +35,16 @@ def restore_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
     own_names = {plain_name(name): name for name in own}
     live = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     state: Any = OrderedDict()
-    # Without their version numbers, modules such as quantization observers take the state for an older layout.
-    state._metadata = getattr(own, "_metadata", None)
+    torch_private.copy_versions(own, state)
     for name, value in _plainly_named(weights).items():
         name = own_names.get(name, name)
         if not isinstance(value, Flattened):
             state[name] = placed_like(own.get(name), value) if isinstance(value, Tensor) else value
             continue
-        subclasses.fill(own[name], value)
+        _fill(own[name], value)
         if id(own[name]) not in live:  # the module made it for its state_dict, and has to take it apart again
             state[name] = own[name]
     model.load_state_dict(state, strict=False)
-
-
-def load_weights(model: nn.Module, run: str | os.PathLike[str], *, strict: bool = True) -> list[str]:
-    """Load the best weights of a run folder, which may still be training, or of a safetensors file.
-
-    Unless `strict`, tensors that do not match stay as they are, and a line about each is returned.
-    """
-    checkpoint = for_all_workers(lambda: find_weights(run), model, only_weights=True)
-    assert checkpoint is not None
-    weights, own = _plainly_named(checkpoint.weights), model_state(model)
-    weights = _with_ties(weights, model)
-    if all(map(encoding.is_plain, weights.values())):
-        # Format version 1 and other programs leave out extra state and sparse buffers; the model keeps its own.
-        own = {
-            name: value
-            for name, value in own.items()
-            if name in weights or encoding.is_plain(value) or subclasses.is_wrapper(value)
-        }
-    mismatches = differences(own, weights)
-    matching = {name: weights[name] for name in weights if name not in mismatches}
-    if (strict and mismatches) or not matching:
-        raise UserError(f"the weights in {run} do not fit this model:{listing(mismatches)}\nbuild the model as it was")
-    restore_weights(model, matching)
-    return [f"{name}: {problem}" for name, problem in mismatches.items()]
 
 
 def differences(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
@@ -96,15 +64,76 @@ def listing(problems: Mapping[str, str], most: int = 12) -> str:
     return "".join(lines[:most]) + (f"\n  and {len(lines) - most} more" if len(lines) > most else "")
 
 
+def pack(weights: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the tensors and the metadata of the file that holds `weights`."""
+    plain = {name: value for name, value in weights.items() if encoding.is_plain(value)}
+    owners = {tensor.data_ptr(): name for name, tensor in plain.items()}
+    # Equal tensors come back from a checkpoint as one, which safetensors refuses.
+    plain = {name: tensor if owners[tensor.data_ptr()] == name else tensor.clone() for name, tensor in plain.items()}
+    tensors, metadata = dict(plain), {"format": "pt"}
+    entries = {name: encoding.encode(value, tensors, name) for name, value in weights.items() if name not in plain}
+    if entries:
+        metadata[_ENCODED] = json.dumps({"entries": entries, "parts": [name for name in tensors if name not in plain]})
+    return tensors, metadata
+
+
+def unpack(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> dict[str, Any]:
+    if _ENCODED not in metadata:
+        return dict(tensors)
+    encoded = json.loads(metadata[_ENCODED])
+    parts = set(encoded["parts"])
+    plain = {name: tensor for name, tensor in tensors.items() if name not in parts}
+    return plain | {name: encoding.decode(entry, tensors) for name, entry in encoded["entries"].items()}
+
+
+def write_file(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata=metadata)
+    path.chmod(mode)  # safetensors makes its files private to their owner
+
+
+def write_in_pieces(path: Path, pieces: dict[str, list[Tensor]], metadata: dict[str, str]) -> None:
+    """Write tensors that come as runs of rows, and let go of each in turn. safetensors would need all of them whole."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    names, end = sorted(pieces, key=lambda name: -pieces[name][0].itemsize), 0  # so that all are aligned
+    for name in names:
+        first = pieces[name][0]
+        shape = [sum(map(len, pieces[name])), *first.shape[1:]] if first.ndim else []
+        start, end = end, end + sum(piece.nbytes for piece in pieces[name])
+        header[name] = {"dtype": _type_name(first.dtype), "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            for piece in pieces.pop(name):
+                file.write(piece.reshape(-1).view(torch.uint8).numpy().data if piece.numel() else b"")
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    return str(json.loads(save({"": torch.empty(0, dtype=dtype, device="cpu")})[8:])[""]["dtype"])
+
+
+def read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the tensors and the metadata of a safetensors file."""
+    with safe_open(path, framework="pt") as file:
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+
+
+@torch.no_grad()
+def _fill(wrapper: Tensor, saved: Flattened) -> None:
+    """Copy the inner tensors in place. Not every subclass implements `copy_`."""
+    for name, part in saved.inner.items():
+        if isinstance(part, Flattened):
+            _fill(getattr(wrapper, name), part)
+        else:
+            getattr(wrapper, name).copy_(part)
+
+
 def _plainly_named(state: Mapping[str, Any]) -> dict[str, Any]:
     return {plain_name(name): value for name, value in state.items()}
-
-
-def _with_ties(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Other programs store a tied weight under only one of its names."""
-    named = [(plain_name(name), each) for name, each in model.named_parameters(remove_duplicate=False)]
-    stored = {parameter: weights[name] for name, parameter in named if name in weights}
-    return {name: stored[parameter] for name, parameter in named if parameter in stored} | weights
 
 
 def _snapshot(value: Any, name: str) -> Any:
@@ -115,8 +144,8 @@ def _snapshot(value: Any, name: str) -> Any:
 
 
 def _describe(value: Any, name: str = "") -> str:
-    if subclasses.is_wrapper(value):
-        value = subclasses.flatten(value)
+    if encoding.is_wrapper(value):
+        value = encoding.flatten(value)
     if isinstance(value, Flattened):
         inner = ", ".join(f"{key} of {_describe(part)}" for key, part in value.inner.items())
         return f"shape {value.shape} as {value.kind} with {inner}"
@@ -127,4 +156,4 @@ def _describe(value: Any, name: str = "") -> str:
 
 def _takes_values(own: Any, saved: Any) -> bool:
     """An ordinary tensor is loaded into a wrapper by the wrapper's own `copy_`."""
-    return subclasses.is_wrapper(own) and encoding.is_plain(saved) and own.shape == saved.shape
+    return encoding.is_wrapper(own) and encoding.is_plain(saved) and own.shape == saved.shape

@@ -99,7 +99,7 @@ class DistributedLearner(CntkLearner):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._own_samples_at_merge = state.get("own_samples_at_merge", 0)
+        self._own_samples_at_merge = state["own_samples_at_merge"]
 
 
 def data_parallel_distributed_learner(

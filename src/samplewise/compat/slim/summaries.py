@@ -34,7 +34,7 @@ class SlimTrainer(Trainer):
                 raise UserError(f"there is no summary {summary!r}; {suggest(str(summary), OPTIMIZER_SUMMARIES)}")
         super().__init__(model, objective, learner, **options)
         self._learner, self._names, self._scope, self._rate_tag = learner, names, scope, rate_tag
-        self.train_reports.supplements.append(self.write_summaries)
+        self._reports.supplements.append(self.write_summaries)
 
     def summaries(self) -> dict[str, float]:
         """Return the scalar summaries of the latest step, by tag. A step that made no update has none."""
@@ -51,7 +51,7 @@ class SlimTrainer(Trainer):
                 self.log.histogram(f"{self._scope}/gradients/{tag}", gradient)
 
     def _has_updated(self) -> bool:
-        return bool(self.train_reports.latest() and self._gradients()) and not self.train_state.health.skips
+        return bool(self._reports.latest() and self._gradients()) and not self._state.health.skips
 
     def _scalars(self) -> dict[str, float]:
         if not self._has_updated():
@@ -63,7 +63,7 @@ class SlimTrainer(Trainer):
             tags |= {name: f"global_norm/{name}" for name in ("gradient_norm", "clipped_gradient_norm")}
         scalars = {tag: float(noted[name]) for name, tag in tags.items() if name in noted}
         if "loss" in wanted:
-            scalars["loss"] = self.train_reports.latest()["loss"]
+            scalars["loss"] = self._reports.latest()["loss"]
         if "gradient_norm" in wanted:
             gradients = self._gradients()
             norms = partial_norms(list(gradients.values()))

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from samplewise import torch_private
 from samplewise.errors import UserError
 
 Blocks = Literal[True] | Sequence[type[nn.Module]]
@@ -88,8 +89,7 @@ def _owners(
 
 
 def _can_be_unit(module: nn.Module) -> bool:
-    is_compiled = hasattr(module, "_orig_mod")
-    return not (is_compiled or isinstance(module, _CONTAINERS)) and _size(module) > 0
+    return not (torch_private.is_compiled(module) or isinstance(module, _CONTAINERS)) and _size(module) > 0
 
 
 def _has_rows(parameter: Tensor) -> bool:

@@ -20,9 +20,9 @@ from torch.nn import functional as F
 from samplewise import torch_private
 from samplewise.errors import UserError
 from samplewise.parallel.scratch import HeapTrimmer
-from samplewise.parallel.sharded.rows import as_sharded, local, padded_size
+from samplewise.parallel.sharded.rows import as_sharded, padded_size
 from samplewise.parallel.workers import Workers
-from samplewise.tensors import summing_dtype
+from samplewise.tensors import local, summing_dtype
 
 _MESSAGE = struct.Struct("<BiB")
 _DTYPES = (torch.uint8, torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -175,7 +175,7 @@ class Exchange:
                 requests = self._meet(_Request(need, max(holding, default=_NO_UNIT)))
                 if self._sum_next(requests) == _NO_UNIT and min(each.need for each in requests) >= need:
                     break
-            self._land()
+            self._wait_for_reduce_scatter()
             self.summed.clear()
 
     def _meet(self, own: _Request, flat: Tensor | None = None) -> list[_Request]:
@@ -183,9 +183,9 @@ class Exchange:
         requests = [_Request(*_MESSAGE.unpack(each)) for each in self.workers.gather_bytes(_MESSAGE.pack(*own))]
         for request in sorted({each for each in requests if each.need == _Need.WEIGHTS}):
             if flat is not None and request == own:
-                self.workers.share_slices_(flat)
+                self.workers.all_gather_(flat)
             else:
-                self.workers.share_slices_(self._units[request.unit].weights_to_share(_DTYPES[request.dtype]))
+                self.workers.all_gather_(self._units[request.unit].weights_to_share(_DTYPES[request.dtype]))
         return requests
 
     def _sum_next(self, requests: list[_Request]) -> int:
@@ -204,14 +204,14 @@ class Exchange:
         flat = unit.gradients_to_send()
         assert unit.total is not None
         self.summed.add(unit.number)
-        self._land()
+        self._wait_for_reduce_scatter()
         if self.is_ordered or self.workers.sends_in_pairs(flat):
-            self.workers.add_slices_(unit.total, flat, range(self.workers.count))
+            self.workers.reduce_scatter_(unit.total, flat, range(self.workers.count))
         else:  # it travels while the next unit's backward pass runs
             arriving = torch.empty_like(unit.total)
-            self._in_flight = unit.total, arriving, self.workers.start_summing_slices(arriving, flat)
+            self._in_flight = unit.total, arriving, self.workers.start_reduce_scatter(arriving, flat)
 
-    def _land(self) -> None:
+    def _wait_for_reduce_scatter(self) -> None:
         if self._in_flight is not None:
             (total, arrived, work), self._in_flight = self._in_flight, None
             self.workers.finish([work])

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from samplewise import seeds
+from samplewise import seeds, torch_private
 from samplewise.parallel.scratch import temporary
-from samplewise.parallel.sharded.rows import local
+from samplewise.tensors import local
 
 _UNSET = 0xFF
 """Every byte of a tensor that nothing has initialised. As a float it is NaN."""
@@ -50,8 +50,7 @@ def _resets(
     init_weights = getattr(module, "_init_weights", init_weights)  # a transformers model has one for all its layers
     for child_name, child in module.named_children():
         yield from _resets(child, f"{name}.{child_name}", wanted, init_weights)
-    # torch's attention layers keep theirs private.
-    if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+    if reset := torch_private.parameter_reset(module):
         yield name, reset
     if init_weights is not None:
         yield name, partial(init_weights, module)

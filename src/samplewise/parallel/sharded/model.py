@@ -2,10 +2,10 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -18,20 +18,17 @@ from samplewise.parallel.scratch import temporary
 from samplewise.parallel.sharded import first_weights
 from samplewise.parallel.sharded.blocks import Blocks, Part, divide, inner_first
 from samplewise.parallel.sharded.exchange import NEEDS_WEIGHTS, Exchange, Unit
-from samplewise.parallel.sharded.rows import is_sharded, local, own_rows, placed_like
+from samplewise.parallel.sharded.rows import own_rows, placed_like
 from samplewise.parallel.sharded.summing import ShardedSum
 from samplewise.parallel.sync import Reducer
 from samplewise.parallel.workers import Workers
-from samplewise.tensors import map_tensors, tensors_in
+from samplewise.tensors import is_sharded, local, map_tensors, tensors_in
 
-T = TypeVar("T")
 _UNIT = "samplewise_unit"
-# What torch says of a block's weights that are used while only their shards are there.
-_SIGNS_OF_NO_WEIGHTS = ("mixed torch.Tensor and DTensor", "storage of size 0", "data is not allocated")
 
 
-class Sharding:
-    """Puts a model on its device, sharded if `blocks` asks for that. One worker has nobody to share it with."""
+class ShardedModel:
+    """Shards a model by `blocks`, on its device. One worker has nobody to share it with."""
 
     def __init__(
         self, model: nn.Module, blocks: Blocks | Literal[False], workers: Workers, seed: int, device: torch.device
@@ -42,15 +39,14 @@ class Sharding:
         self._were_trainable: list[bool] = []
         self._on_meta = {name: each for name, each in _named_tensors(model) if each.is_meta}
         was_sharded = any(map(is_sharded, model.parameters()))
-        self.is_wanted = blocks is not False or was_sharded
         outer = [model]
-        if self._on_meta and (was_sharded or blocks is False):
-            cure = "call to_empty and initialise it, or leave sharding to" if was_sharded else "give it values, or pass"
-            raise UserError(f"{next(iter(self._on_meta))} is on the meta device; {cure} Trainer(shard=True)")
-        if was_sharded:
+        if was_sharded or blocks is False:
+            if self._on_meta:
+                raise UserError(
+                    f"{next(iter(self._on_meta))} is on the meta device; "
+                    "call to_empty and initialise it, or leave sharding to Trainer(shard=True)"
+                )
             self._check_layout()
-        elif blocks is False:
-            model.to(device)
         else:
             parts = divide(model, blocks)
             self._shard(parts, seed)
@@ -108,16 +104,14 @@ class Sharding:
                 )
             self._on_meta = {}
 
-    def explaining(self, function: Callable[..., T]) -> Callable[..., T]:
-        def explained(*arguments: Any) -> T:
-            try:
-                return function(*arguments)
-            except RuntimeError as error:
-                if not any(sign in str(error) for sign in _SIGNS_OF_NO_WEIGHTS):
-                    raise
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if self.units and torch_private.is_about_missing_weights(error):
                 raise UserError(NEEDS_WEIGHTS) from error
-
-        return explained if self.units else function
+            raise
 
     def _replace_parameters(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
         for place, old in enumerate(group["params"]):

@@ -10,27 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samplewise import torch_private
-
-
-def is_sharded(value: object) -> bool:
-    return hasattr(type(value), "device_mesh")
-
-
-def is_cut_in_rows(value: Any) -> bool:
-    """What is computed from sharded tensors, such as a norm, may be spread over the workers in another way."""
-    return is_sharded(value) and bool(value.placements[0].is_shard(0))
-
-
-def local(tensor: Tensor) -> Tensor:
-    """Return what this worker holds of a tensor, without copying it."""
-    return torch_private.local_tensor(tensor) if is_sharded(tensor) else tensor
-
-
-def whole(tensor: Any) -> Tensor:
-    """Return all of a tensor. If it is sharded, all workers call this."""
-    joined: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
-    return joined
+from samplewise.tensors import is_sharded, whole
 
 
 def own_rows(rows: int, rank: int, count: int) -> slice:

@@ -11,11 +11,10 @@ from torch import Tensor
 from samplewise import torch_private
 from samplewise.errors import UserError
 from samplewise.parallel.sharded.exchange import Exchange, Unit
-from samplewise.parallel.sharded.rows import is_sharded, local
 from samplewise.parallel.small_gradients import SmallGradients
 from samplewise.parallel.sync import Numbered
 from samplewise.parallel.workers import Workers
-from samplewise.tensors import summing_dtype
+from samplewise.tensors import is_sharded, local, summing_dtype
 
 
 class ShardedSum:
@@ -28,7 +27,9 @@ class ShardedSum:
         self._used: set[Tensor] = set()
         self._rounds = self._own_round = 0
 
-    def passes(self, micro_batches: Sequence[Numbered], parameters: Sequence[Tensor]) -> Iterable[Numbered]:
+    def passes(
+        self, micro_batches: Sequence[Numbered], parameters: Sequence[Tensor], *, runs_hooks: bool
+    ) -> Iterable[Numbered]:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         wanted, unsharded = set(trained), [parameter for parameter in trained if not is_sharded(parameter)]
         self._unsharded = SmallGradients(self._workers, unsharded) if unsharded else None

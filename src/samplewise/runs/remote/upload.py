@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from samplewise.errors import RunError, SamplewiseWarning, UserError, warn
-from samplewise.runs import large_tensors, lock
+from samplewise.runs import checkpoint_files, lock
 from samplewise.runs.checkpoint_index import (
     MANIFEST,
     MODEL,
@@ -142,7 +142,7 @@ class Uploader:
             return False
         manifest = (folder / MANIFEST).read_bytes()
         tensors = {
-            f"checkpoints/{TENSORS}/{key}.safetensors": large_tensors.locate(folder, key)
+            f"checkpoints/{TENSORS}/{key}.safetensors": checkpoint_files.locate(folder, key)
             for key in self._checkpoints.references(name).tensors
         }
         self._upload(tensors, listing)

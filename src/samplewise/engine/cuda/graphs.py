@@ -1,0 +1,211 @@
+"""Replaying a micro-batch's forward and backward pass as one CUDA graph."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from samplewise import seeds, torch_private
+from samplewise.data.source import MicroBatch
+from samplewise.engine.context import Context
+from samplewise.engine.cuda import capture
+from samplewise.engine.cuda.capture import CannotCapture
+from samplewise.engine.update.accumulation import Divisors
+from samplewise.engine.update.phase import Roster
+from samplewise.engine.update.precision import LossScale
+from samplewise.engine.update.work import Work
+from samplewise.errors import UserError, warn
+from samplewise.objective.calling import Objective, Output
+from samplewise.tensors import Number, form_of, map_tensors, strangers_in, tensors_in
+
+# Libraries choose their algorithms and allocate their work space in the first few calls.
+_EAGER_RUNS = 3
+_MOST_GRAPHS = 64
+_MOST_RESETS = 16
+
+
+@dataclass(slots=True)
+class _Replayed(Output):
+    """Its backward pass has been made already."""
+
+    def backward(self, divisors: Sequence[Number], scale: float, inputs: Sequence[Tensor] | None = None) -> None:
+        pass
+
+
+class Captured(NamedTuple):
+    graph: Any
+    inputs: list[Tensor]
+    outputs: Any
+    parameters: list[Tensor]
+    """Those that get a gradient."""
+    constants: list[Tensor]
+    """The graph knows these only by address, and a module drops its cached table when a longer input outgrows it."""
+
+
+class Graphs:
+    """A micro-batch of a shape that has recurred is replayed, and others run as usual.
+
+    Each micro-batch is a graph of its own, since it has its own seed and shape. The graphs share their memory, and
+    add their gradients into tensors outside it.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        objective: Objective,
+        roster: Roster,
+        divisors: Divisors,
+        loss_scale: LossScale,
+        *,
+        insists: bool,
+    ) -> None:
+        """One that `insists` takes whole batches, or raises."""
+        self._context, self._objective, self._roster, self._divisors = context, objective, roster, divisors
+        self._loss_scale, self._insists = loss_scale, insists
+        self._seen: Counter[Hashable] = Counter()
+        self._captured: dict[Hashable, Captured] = {}
+        self._sums: dict[Tensor, Tensor] = {}
+        self._parameters: list[Tensor] = []
+        self._pool: Any = None
+        self._setting: tuple[Any, ...] = ()
+        self._checked: tuple[Any, ...] = ()
+        self._resets, self._is_off, self._has_narrow_parameters = 0, False, False
+        if objective.takes_clock:
+            self._give_up("it takes clock")
+
+    @property
+    def takes_micro_batches(self) -> bool:
+        return not (self._insists or self._is_off)
+
+    def refresh(self) -> None:
+        """Expect that the user's code has changed what the graphs have built in."""
+        self._checked = ()
+
+    def replay(self, captured: Captured, micro_batch: MicroBatch, carried: Any) -> Output:
+        if captured.inputs:
+            torch_private.copy_(captured.inputs, tensors_in((micro_batch.data, carried)))
+        self._hand_over(captured.parameters)
+        captured.graph.replay()
+        # The next replay, of this graph or another, overwrites these.
+        return _Replayed(*map_tensors(Tensor.clone, captured.outputs))
+
+    def find(self, micro_batch: MicroBatch, carried: Any, work: Work) -> Captured | None:
+        """Return the graph for this micro-batch, which may be captured now, or None if it has to run as usual."""
+        if self._is_off or (self._insists and (work.is_split or self._objective.takes_state)):
+            return None
+        if work.is_split and self._divisors.terms > 1:
+            self._give_up("its loss has several denominators, which gradient accumulation has to count first")
+        if self._is_off or (work.is_split and self._divisors.provisional is None):
+            return None
+        if stranger := next(strangers_in((micro_batch.data, carried), self._context.device), None):
+            self._give_up(
+                f"its batch holds a {stranger}, which a replay would not renew; use tuples or dicts of tensors"
+            )
+            return None
+        self._follow_setting()
+        if work.is_split and self._has_narrow_parameters and not self._is_off:
+            self._give_up(
+                "gradients of 16-bit parameters are accumulated in float32; keep the trainable ones in float32"
+            )
+        is_first = all(parameter.grad is None for parameter in self._parameters)
+        key = form_of((micro_batch.data, carried)), micro_batch.examples, self._divisors.provisional, is_first
+        if key in self._captured or self._is_off:
+            return self._captured.get(key)
+        if len(self._captured) >= _MOST_GRAPHS or self._seen[key] < _EAGER_RUNS:
+            if key in self._seen or len(self._seen) < 16 * _MOST_GRAPHS:
+                self._seen[key] += 1
+            return None
+        try:
+            self._captured[key] = self._capture(micro_batch, carried, work, is_first)
+        except CannotCapture as error:
+            if self._insists:
+                raise UserError(
+                    f"compile='graphs' cannot capture this objective: {error}, or leave compile off"
+                ) from error
+            self._give_up(str(error))
+        return self._captured.get(key)
+
+    def _follow_setting(self) -> None:
+        """Drop the graphs if anything that they have built in has changed."""
+        model = self._context.model
+        if (checked := (self._loss_scale.scale, *self._roster.learners)) == self._checked:
+            return
+        self._checked = checked
+        self._parameters = [p for learner in self._roster.learners for p in learner.parameters if p.requires_grad]
+        self._has_narrow_parameters = any(parameter.itemsize < 4 for parameter in self._parameters)
+        places = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
+        options = [
+            [each for each in vars(module).values() if type(each) in (bool, int, float)] for module in model.modules()
+        ]
+        if (setting := (self._loss_scale.scale, [*map(id, self._parameters)], places, options)) != self._setting:
+            self._resets += bool(self._captured) and setting[0] == self._setting[0]
+            self._setting, self._pool = setting, None
+            self._seen, self._captured, self._sums = Counter(), {}, {}
+            if self._resets > _MOST_RESETS:
+                self._give_up("the model keeps being changed between steps")
+            elif any(map(_has_cudnn_dropout, model.modules())):
+                self._give_up("a replay cannot seed a recurrent layer's own dropout; put nn.Dropout between layers")
+
+    def _hand_over(self, parameters: list[Tensor]) -> None:
+        """Make `.grad` the tensor that the graph writes, with the sum so far if it adds to that."""
+        is_first = all(parameter.grad is None for parameter in self._parameters)
+        for parameter in parameters:
+            total, gradient = self._sums[parameter], parameter.grad
+            if gradient is not total:
+                if not is_first:
+                    total.zero_() if gradient is None else total.copy_(gradient)
+                parameter.grad = total
+
+    def _capture(self, micro_batch: MicroBatch, carried: Any, work: Work, is_first: bool) -> Captured:
+        model, provisional = self._context.model, self._divisors.provisional
+        data, carried = map_tensors(Tensor.clone, (micro_batch.data, carried))
+        self._sums |= {each: torch.zeros_like(each) for each in self._parameters if each not in self._sums}
+        buffers, generators = [*model.buffers()], seeds.host_states()
+        constants = _constants_of(model)
+        self._pool = self._pool or capture.new_pool()
+        with _without_gradients(self._parameters), capture.capturing(self._pool) as graph:
+            output = self._objective(micro_batch._replace(data=data), work.clock, carried)
+            divisors = output.counts() if provisional is None else [provisional] * len(output.loss)
+            output.backward(divisors, self._loss_scale.scale)
+            used = [parameter for parameter in self._parameters if parameter.grad is not None]
+            if used:
+                write = torch_private.copy_ if is_first else torch_private.foreach("add_")
+                write([self._sums[each] for each in used], [each.grad for each in used])
+        if any(old is not new for old, new in zip(buffers, model.buffers(), strict=False)):
+            self._context.strategy.buffers.rewind()
+            raise CannotCapture("a module assigns a new buffer; change it in place")
+        if generators != seeds.host_states():
+            raise CannotCapture("it draws random numbers on the host; draw them on the device")
+        outputs = [(1.0, 0.0, count) for count in output.counts()], output.samples, output.means, output.state
+        return Captured(graph, tensors_in((data, carried)), outputs, used, constants)
+
+    def _give_up(self, reason: str) -> None:
+        self._is_off, self._captured, self._sums = True, {}, {}
+        if not self._insists and self._context.workers.is_leader:
+            warn(f"the objective runs without CUDA graphs, because {reason}")
+
+
+@contextmanager
+def _without_gradients(parameters: list[Tensor]) -> Iterator[None]:
+    earlier = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in zip(parameters, earlier, strict=True):
+            parameter.grad = gradient
+
+
+def _has_cudnn_dropout(module: nn.Module) -> bool:
+    """cuDNN keeps that dropout's state in a buffer of its own, which each new seed replaces."""
+    return isinstance(module, nn.RNNBase) and module.training and module.dropout > 0
+
+
+def _constants_of(model: nn.Module) -> list[Tensor]:
+    attributes = (each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor))
+    return [each.detach() for each in (*model.buffers(), *attributes) if not each.requires_grad]

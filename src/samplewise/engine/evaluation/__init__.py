@@ -1,0 +1,1 @@
+"""Using the model without training it: evaluation, prediction, validation, and the moving average."""

@@ -1,0 +1,1 @@
+"""Checks that keep ordinary PyTorch code from giving a wrong run."""

@@ -1,0 +1,1 @@
+"""The saved state of a run: what it is, writing it, and resuming from it."""

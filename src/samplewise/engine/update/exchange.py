@@ -1,0 +1,79 @@
+"""What the workers exchange in an update: their gradients, and one short message by which they agree on the rest."""
+
+import struct
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from samplewise.clock import Clock
+from samplewise.data.source import MicroBatch
+from samplewise.engine.context import Context
+from samplewise.engine.update.work import Work
+from samplewise.learners.learner import Learner
+from samplewise.objective.calling import Objective
+from samplewise.objective.totals import Layout, Sums, Totals, different_layouts
+
+
+class Agreement(NamedTuple):
+    layout: Layout
+    """That of the workers who had a micro-batch."""
+    examples: int
+    sums: Sums | None
+    """The whole batch's, if they came along with the gradients."""
+    has_new_buffers: bool
+
+
+class Exchange:
+    """Sums the gradients, counts the votes, and finds out which terms the workers' objectives returned."""
+
+    def __init__(self, context: Context, objective: Objective) -> None:
+        self._context, self._strategy, self._objective = context, context.strategy, objective
+        self._reducer = context.strategy.reducer()
+        self._layout: Layout = ()
+        """That of the update before, so that even an idle worker knows what to exchange."""
+
+    def passes(self, work: Work, learners: Sequence[Learner], *, runs_hooks: bool) -> Iterable[MicroBatch]:
+        """Return the micro-batches by way of the reducer, which may act between them."""
+        if not self._strategy.always_splits:
+            return work.micro_batches
+        return self._reducer.passes(
+            work.micro_batches, self._strategy.shared(learners, work.clock), runs_hooks=runs_hooks
+        )
+
+    def __call__(self, totals: Totals, clock: Clock, learners: Sequence[Learner]) -> Agreement:
+        context, strategy = self._context, self._strategy
+        layout, expected, has_new_buffers = totals.layout, self._layout, bool(strategy.buffers.unshared)
+        if not strategy.always_splits:
+            return Agreement(layout, totals.examples, None, has_new_buffers)
+        # On a GPU, reading the sums now would cost a second wait.
+        sends_sums = context.device.type == "cpu" and strategy.sends_sums_early(learners, clock)
+        packed: list[float] = []
+        if sends_sums:
+            packed = (Sums.of(totals.read(context.device)[0]) if layout == expected else Sums()).pack(expected)
+        note = struct.Struct(f"<B?II{len(packed)}d")
+        notes = self._reducer(
+            strategy.shared(learners, clock),
+            note.pack(context.votes.cast(), has_new_buffers, _checksum(layout), totals.examples, *packed),
+        )
+        votes, new_buffers, checksums, examples, *columns = zip(*map(note.unpack, notes), strict=True)
+        context.votes.count(votes)
+        if set(checksums) == {_checksum(())}:
+            return Agreement((), 0, Sums(), any(new_buffers))
+        if set(checksums) <= {_checksum(()), _checksum(expected)}:
+            sums = Sums.unpack(expected, map(sum, columns)) if sends_sums else None
+            return Agreement(expected, sum(examples), sums, any(new_buffers))
+        return Agreement(self._agree_on(layout), sum(examples), None, any(new_buffers))
+
+    def _agree_on(self, own: Layout) -> Layout:
+        layouts = self._context.workers.gather(own)
+        self._layout, *others = filter(None, layouts)
+        for other in others:
+            if other != self._layout:
+                raise different_layouts(self._layout, other)
+        if not all(layouts):
+            self._objective.share_formulas(self._context.workers)
+        return self._layout
+
+
+def _checksum(layout: Layout) -> int:
+    return zlib.crc32(repr(layout).encode())

@@ -1,0 +1,62 @@
+"""The sharded strategy: each worker holds some rows of every weight, and of its gradient and optimizer state."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+
+from samplewise.parallel.ordered import OrderedStrategy
+from samplewise.parallel.sharded.model import ShardedModel
+from samplewise.parallel.sharded.summing import joint_norms
+from samplewise.parallel.strategy import Strategy, Synced
+from samplewise.parallel.sync import Reducer
+from samplewise.parallel.workers import Workers
+
+
+class Sharded(Strategy):
+    """With no process group there are no units, and the model stays whole."""
+
+    caches_casts = False  # the cache would hold a 16-bit copy of every block
+    _in_order = False
+
+    def __init__(self, model: nn.Module, learners: Sequence[Synced], workers: Workers, sharded: ShardedModel) -> None:
+        super().__init__(model, learners, workers)
+        self._sharded = sharded
+        self.talks_during_passes = bool(sharded.units)
+        self.always_splits |= bool(sharded.units)
+
+    def reducer(self) -> Reducer:
+        if self._sharded.units:
+            return self._sharded.reducer(is_ordered=self._in_order)
+        return super().reducer()
+
+    def norms(self, learners: Sequence[Synced]) -> list[Sequence[Tensor]]:
+        if not (self._sharded.units or self._in_order):  # in order, one worker has to get the bits of several
+            return super().norms(learners)
+        gradients = [learner.gradients() for learner in learners]
+        joint = joint_norms(gradients, self.workers, by_rows=self._in_order)
+        norms = torch.tensor(joint, dtype=torch.float64, device="cpu")
+        return [[norm] if members else [] for norm, members in zip(norms, gradients, strict=True)]
+
+    def ready(self) -> AbstractContextManager[object]:
+        return self._sharded.ready()
+
+    def settle(self) -> None:
+        if self._sharded.units:
+            self._sharded.reshard()
+            self._sharded.follow(learner.optimizer for learner in self._learners)
+
+    def check_initialised(self) -> None:
+        self._sharded.check_initialised()
+
+    def explaining(self) -> AbstractContextManager[object]:
+        return self._sharded.explaining()
+
+    @property
+    def saves_learned_state(self) -> bool:
+        return True
+
+
+class OrderedSharded(Sharded, OrderedStrategy):
+    _in_order = True
