@@ -41,7 +41,7 @@ def train(run):
 
 
 def evaluate(run):
-    return sw.Trainer(run.load(build_model(run)), objective).evaluate(run.batches(examples(123)))
+    return run.evaluator(run.load(build_model(run)), objective).evaluate(run.batches(examples(123)))
 
 
 def predict(run, options):

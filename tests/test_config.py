@@ -6,7 +6,7 @@ import pytest
 
 from samplewise.cli import config
 from samplewise.errors import UserError
-from samplewise.recipes.acoustic import Settings
+from samplewise.recipes.acoustic.settings import Settings
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from samplewise.recipes.ppo import training as ppo_training
+from samplewise.recipes import ppo as ppo_training
 from tests.formats.speech_files import COLUMNS, STATES, both_forms
 from tests.integrations.hub import GPT2, tokenizer_of
 from tests.manual import PAGES, bash, blocks

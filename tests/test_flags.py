@@ -1,8 +1,7 @@
-"""One idea has one flag in every recipe, and every flag of the first release still works."""
+"""One idea has one flag in every recipe."""
 
 import dataclasses
-import tomllib
-from pathlib import Path
+import typing
 
 import pytest
 
@@ -10,11 +9,9 @@ import samplewise as sw
 from samplewise.cli import config
 from samplewise.cli.help import docstrings
 from samplewise.cli.loading import load_recipe
-from samplewise.recipe.names import old_names, present
+from samplewise.recipe.settings import old_names
 from samplewise.recipes import CATALOG
-from tests.support import ROOT
 
-RELEASED = tomllib.loads((ROOT / "tests/released_flags.toml").read_text())
 OTHER_NAMES = {
     "model": "architecture arch cell form network trunk",
     "width": "hidden hidden_size units dim",
@@ -52,38 +49,19 @@ def test_a_recipe_has_the_common_flags_under_the_common_names(name):
         assert fields - docstrings(kind).keys() <= {"inputs"}
 
 
-def as_flags(name, value):
-    flag = name.replace("_", "-")
-    if isinstance(value, bool):
-        return [f"--{flag}" if value else f"--no-{flag}"]
-    return [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
+@pytest.mark.parametrize("name", CATALOG)
+def test_every_recipe_has_one_layout(name):
+    recipe = load_recipe(name)
+    assert {function.__module__ for function in (recipe.train, recipe.evaluate, recipe.predict, recipe.export)} == {
+        recipe.__name__
+    }
+    assert recipe.Settings.__module__ == f"{recipe.__name__}.settings"
+    assert typing.is_typeddict(recipe.Facts)
 
 
-def as_written(value):
-    if isinstance(value, tuple):
-        return list(map(as_written, value))
-    return str(value) if value is None or isinstance(value, Path) else value
-
-
-@pytest.mark.parametrize("line", RELEASED)
-def test_the_first_releases_flags_files_keywords_and_attributes_work(line, tmp_path):
-    # Not all of these values go together, so the recipe's own checks are left out.
-    defaults = config.unchecked(class_for(*line.split()), {})
-    kind, choices = type(defaults), RELEASED[line]
-    assert {name: as_written(getattr(defaults, name)) for name in choices} == {n: v[0] for n, v in choices.items()}
-    for turn in range(1, max(map(len, choices.values()))):
-        table = {name: values[turn % len(values)] for name, values in choices.items()}
-        flags = [word for name, value in table.items() for word in as_flags(name, value)]
-        parsed = config.parse_flags(kind, {}, flags, line)
-        for name, value in table.items():
-            assert as_written(getattr(parsed, name)) == present(kind, name, value)[1], name
-        assert kind(**config.values_from(table, kind, tmp_path)) == parsed
-        assert kind(**{name: getattr(parsed, name) for name in table}) == parsed
-
-
-@pytest.mark.parametrize("line", RELEASED)
-def test_the_first_releases_settings_keep_their_positions(line):
-    kind = type(config.unchecked(class_for(*line.split()), {}))
-    names = ["inputs"] * line.startswith("predict") + list(RELEASED[line])
-    by_position = kind(*names)
-    assert [getattr(by_position, name) for name in names] == names
+@pytest.mark.parametrize("name", CATALOG)
+def test_a_removed_flags_error_names_the_new_one(name):
+    kind = class_for("train", name)
+    for old, new in old_names(kind).items():
+        with pytest.raises(sw.UserError, match=f"now called --{new.replace('_', '-')}$"):
+            config.parse_flags(kind, {}, [f"--{old.replace('_', '-')}", "1"], "")

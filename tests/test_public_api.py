@@ -20,6 +20,13 @@ from tests.support import ROOT
 PINNED = ROOT / "tests" / "public_api.txt"
 # The trainer calls these on the objects that users hand it.
 FOR_THE_ENGINE = {"Learner", "AllReduce", "Ordered", "BlockMomentum", "GlobalNorm", "TensorNorm", "Value"}
+PLUMBING = {
+    "Batches": {"largest_micro_batches", "may_have_one_more"},
+    "Run": {"unused_flags"},
+    "Span": {"read", "fraction", "periods"},
+    **dict.fromkeys(("EarlyStopping", "Plateau"), frozenset({"on_validation"})),
+    **dict.fromkeys(("Every", "Histograms"), frozenset({"on_period"})),
+}
 OTHER_MODULES = {
     "formats.corpus": ["count_tokens", "read_corpus"],
     "formats.vocabulary": ["Vocabulary"],
@@ -36,6 +43,7 @@ def arguments(function):
     except ValueError:  # an exception's own constructor
         return ""
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"]
+    bare = [each for each in bare if each.name != "build_trainer"]
     bare = [each.replace(default=...) if inspect.isfunction(each.default) else each for each in bare]
     return str(inspect.Signature(bare))
 
@@ -45,6 +53,8 @@ def lines_of(name, value):
     yield name + (arguments(value) if callable(value) and not is_type_alias else "")
     if inspect.isclass(value) and name.startswith("sw.") and value.__name__ not in FOR_THE_ENGINE:
         for member, method in vars(value).items():
+            if member in PLUMBING.get(value.__name__, ()):
+                continue
             if not member.startswith("_") and member not in vars(Lazy if issubclass(value, Lazy) else Source):
                 if inspect.isfunction(method):
                     yield f"{name}.{member}{arguments(method)}"

@@ -1,7 +1,6 @@
-"""Renamed settings keep their old names, and the common ones give way to a recipe's own."""
+"""What a run does with its recipe's settings and facts."""
 
-import dataclasses
-import pickle
+import json
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -22,63 +21,40 @@ class Renamed(sw.StandardSettings):
     tied: bool = True
 
 
-@pytest.mark.parametrize(
-    "flags", ["--hidden 3 --no-is-tied --split valid", "--hidden=3 --no-is_tied --split=valid"], ids=["spaces", "signs"]
-)
-def test_old_flags(flags):
-    assert config.parse_flags(Renamed, {}, flags.split(), "") == Renamed(width=3, tied=False, split="validation")
-    assert "width" in config.names_in(Renamed, flags.split())
+def test_only_a_runs_own_file_may_use_old_names(tmp_path):
+    stored = {"recipe": "mine.py", "hidden": 3, "split": "valid"}
+    assert config.values_from(stored, Renamed, tmp_path) == {"width": 3, "split": "validation"}
+    with pytest.raises(sw.UserError, match="now called width"):
+        config.values_from({"hidden": 3}, Renamed, tmp_path)
+    with pytest.raises(sw.UserError, match="now called --tied"):
+        config.parse_flags(Renamed, {}, ["--no-is-tied"], "")
 
 
-def test_old_config_files(tmp_path):
-    assert config.values_from({"Hidden": 3, "split": "valid"}, Renamed, tmp_path) == {"width": 3, "split": "validation"}
-    with pytest.raises(sw.UserError, match="'width' appears twice"):
-        config.values_from({"hidden": 3, "width": 4}, Renamed, tmp_path)
+def test_keep_counts_checkpoints(tmp_path):
+    cli("train", RECIPE, "--run", tmp_path, "--until", "5 steps", "--checkpoint-every", "1 step", "--keep", 1)
+    assert len(list(tmp_path.glob("checkpoints/step-*"))) == 1
 
 
-def test_old_keywords_attributes_and_subclasses():
-    @dataclass(frozen=True)
-    class Wider(Renamed):
-        hidden: int = 100
+def test_eval_follows_its_flags_for_batches_and_compiling(tmp_path, monkeypatch):
+    sizes = []
 
-    settings = Renamed(hidden=3)
-    assert (settings.width, settings.hidden) == (3, 3)
-    assert dataclasses.replace(settings, hidden=4).width == dataclasses.replace(settings, width=4).hidden == 4
-    assert pickle.loads(pickle.dumps(settings)) == settings
-    assert (Wider().width, Wider(hidden=5).width, Wider(width=6).hidden) == (100, 5, 6)
-    assert "hidden" not in config.to_toml("wider", Wider())
+    def compile(function, **_):
+        return lambda model, batch: sizes.append(len(batch[0])) or function(model, batch)
 
-
-def test_a_recipes_own_field_keeps_its_position():
-    @dataclass(frozen=True)
-    class Own(sw.Settings):
-        width: int = 8
-        keep: float = 0.5
-
-    before = [field.default for field in dataclasses.fields(sw.Settings) if not field.kw_only]
-    own = Own(*before, 16, 0.25)
-    assert (len(before), own.width, own.keep) == (11, 16, 0.25)
-    assert list(config.fixed_differences(own, Own(width=16))) == ["--keep"]
-    with pytest.raises(TypeError):
-        Own(*before, 16, 0.25, 1)
+    cli("train", "image", "--run", tmp_path, "--until", "1 step")
+    expected = json.loads(cli("eval", tmp_path, "--json").out)
+    monkeypatch.setattr("torch.compile", compile)
+    result = cli("eval", tmp_path, "--json", "--shard", "--compile", "on", "--batch", 4)
+    assert json.loads(result.out) == pytest.approx(expected, rel=1e-5)
+    assert sizes[0] == 4 and "no effect" not in result.err
 
 
-def test_a_recipes_own_method_is_not_hidden():
-    @dataclass(frozen=True)
-    class Own(sw.Settings):
-        def keep(self):
-            return "mine"
-
-    assert Own().keep() == config.parse_flags(Own, {}, ["--seed", "1"], "").keep() == "mine"
-
-
-@pytest.mark.parametrize(("own_field", "value", "kept"), [("", 1, 1), ("keep: float = 0.5", 1.0, 3)])
-def test_keep_counts_checkpoints_unless_the_recipe_has_its_own(tmp_path, own_field, value, kept):
-    recipe = tmp_path / "mine.py"
-    recipe.write_text(RECIPE.read_text().replace("    width: int", f"    {own_field}\n    width: int"))
-    periods = ["--until", "5 steps", "--checkpoint-every", "1 step"]
-    cli("train", recipe, "--run", tmp_path / "run", *periods, "--keep", value)
-    assert len(list(tmp_path.glob("run/checkpoints/step-*"))) == kept
+def test_a_fact_of_the_wrong_type_or_a_later_version_is_refused(tmp_path):
+    cli("train", "image", "--run", tmp_path, "--until", "1 step")
+    facts = json.loads((path := tmp_path / "facts.json").read_text())
+    for change, said in (({"classes": 3}, "'classes' should be list[str]"), ({"format_version": 99}, "upgrade")):
+        path.write_text(json.dumps(facts | change))
+        assert said in cli("eval", tmp_path, status=2).err
 
 
 @pytest.mark.parametrize("flag", ["--split=train", "--skip-bad", "--raise-limits=2", "--schedule=1"])

@@ -1,4 +1,4 @@
-"""Small tools for tensors, and for the nests of them that batches are."""
+"""Small tools for tensors: in the nests that batches are, as shards, and by their names in a model."""
 
 import copy
 import dataclasses
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from samplewise import torch_private
@@ -155,3 +155,67 @@ def is_continuous(tensor: Tensor) -> bool:
 def is_ordinary(tensor: Tensor) -> bool:
     is_packed = tensor.is_quantized or (tensor.is_floating_point() and tensor.itemsize < 2)
     return tensor.layout is torch.strided and not is_packed and not hasattr(tensor, "__tensor_flatten__")
+
+
+def plain_name(name: str) -> str:
+    """Return the name that a tensor has without `torch.compile`.
+
+    >>> plain_name("_orig_mod.blocks.0._orig_mod.weight")
+    'blocks.0.weight'
+    """
+    return torch_private.COMPILED_PREFIX.sub("", name)
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """A compiled module gives way to the one that it wraps."""
+    return {plain_name(f"{name}.").removesuffix("."): module for name, module in model.named_modules()}
+
+
+def named_parameters(model: nn.Module) -> dict[str, Tensor]:
+    return {plain_name(name): parameter for name, parameter in model.named_parameters()}
+
+
+def model_state(model: nn.Module) -> dict[str, Any]:
+    """Return the model's `state_dict` under plain names. Nothing is copied."""
+    return {plain_name(name): value for name, value in model.state_dict().items()}
+
+
+def own_rows(rows: int, rank: int, count: int) -> slice:
+    """
+    >>> [own_rows(4, rank, 3) for rank in range(3)]
+    [slice(0, 2, None), slice(2, 4, None), slice(4, 4, None)]
+    """
+    each = -(-rows // count)
+    return slice(min(rows, rank * each), min(rows, (rank + 1) * each))
+
+
+def as_sharded(own: Tensor, shape: Sequence[int], mesh: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor, Shard
+
+    stride = torch.empty(tuple(shape), device="meta").stride()
+    return DTensor.from_local(own, mesh, [Shard(0)], shape=torch.Size(shape), stride=stride)
+
+
+def take_own(pieces: Sequence[Tensor], mesh: Any) -> Tensor:
+    """Shard the tensor that these runs of rows make up. Only this worker's rows are read."""
+    rows, start, taken = sum(map(len, pieces)), 0, []
+    wanted = own_rows(rows, mesh.get_local_rank(), mesh.size())
+    for piece in pieces:
+        taken.append(piece[max(0, wanted.start - start) : max(0, wanted.stop - start)])
+        start += len(piece)
+    return as_sharded(torch.cat(taken).to(mesh.device_type), (rows, *pieces[0].shape[1:]), mesh)
+
+
+def placed_like(target: Any, values: Tensor) -> Tensor:
+    """Return `values` sharded if `target` is, and whole if it is not."""
+    if not is_sharded(target):
+        return whole(values)
+    return values if is_sharded(values) else take_own([values.detach()], target.device_mesh)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """The sum is several times faster to find, and seldom overflows."""
+    if tensor.is_sparse or not (tensor.is_complex() or (tensor.is_floating_point() and tensor.itemsize > 1)):
+        return True
+    own = local(tensor).detach()
+    return bool(own.sum().isfinite() or own.isfinite().all())

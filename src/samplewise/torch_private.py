@@ -177,11 +177,6 @@ def parameter_reset(module: torch.nn.Module) -> Callable[[], object] | None:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
-def copy_versions(source: Any, target: Any) -> None:
-    """Without a state dict's version numbers, modules such as quantization observers take it for an older layout."""
-    target._metadata = getattr(source, "_metadata", None)
-
-
 def uncoalesced_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """Return the indices and values. The public methods insist on coalescing first."""
     return sparse._indices(), sparse._values()

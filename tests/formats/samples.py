@@ -28,7 +28,7 @@ from samplewise.formats.tables import read_table
 from samplewise.formats.video import collective, volleyball
 from samplewise.formats.video.scenes import Window
 from samplewise.formats.video.video_lists import read_video_list
-from samplewise.recipes.image import Settings
+from samplewise.recipes.image.settings import Settings
 from samplewise.runs.checkpoints import Checkpoints
 from tests.formats.audio_files import RATE, sound, wav_bytes
 from tests.formats.raster_files import save_geotiff, save_netcdf

@@ -14,10 +14,9 @@ from torch import nn
 import samplewise as sw
 from samplewise.learners import rules
 from samplewise.parallel import scratch
-from samplewise.parallel.sharded.rows import take_own
 from samplewise.parallel.workers import Workers
 from samplewise.runs import checkpoint_files, encoding, reading
-from samplewise.tensors import is_sharded, local
+from samplewise.tensors import is_sharded, local, take_own
 from tests import problems
 from tests.parallel import same_bits
 from tests.parallel.forks import on_workers

@@ -18,14 +18,14 @@ from samplewise.formats.nanopore.layout import read_parts
 from samplewise.formats.nanopore.sequences import encode, read_fasta, reverse_complement, spell
 from samplewise.formats.nanopore.signals import Read, read_signals
 from samplewise.recipes import basecaller
-from samplewise.recipes.basecaller import crf
+from samplewise.recipes.basecaller import crf, focal, objective
 from samplewise.recipes.basecaller.calling import Caller
 from samplewise.recipes.basecaller.decoding import beam_search, decode, greedy, qualities
 from samplewise.recipes.basecaller.genome import MARGIN, Genome
+from samplewise.recipes.basecaller.learners import build_learners
 from samplewise.recipes.basecaller.muon import orthogonalise
-from samplewise.recipes.basecaller.scoring import Scores
+from samplewise.recipes.basecaller.scoring import Identities
 from samplewise.recipes.basecaller.simulator import Simulator
-from samplewise.recipes.basecaller.training import build_learners, focal, objective
 from samplewise.recipes.basecaller.windows import Pad, ReadWindows, normalise
 from tests.formats import nanopore_files as files
 from tests.recipes.tiny.basecaller import SMALL
@@ -301,7 +301,7 @@ def test_reads_are_let_go_as_they_are_called(samples, count):
 def test_scores_count_each_kind_of_error_and_not_the_adapters():
     truth = "ACGTTGCATCGGATCTAGCTAGGACTTCAG"
     called = "CCCC" + truth[:5] + "A" + truth[6:12] + "CC" + truth[12:20] + truth[21:] + "TTTT"
-    scores = Scores()
+    scores = Identities()
     scores.add(encode(called), np.full(len(called), 7), encode(truth))
     rates = {"identity": 28, "mismatch_rate": 1, "insertion_rate": 2, "deletion_rate": 1}
     assert scores.metrics() == {name: count / 32 for name, count in rates.items()} | {"reads": 1}

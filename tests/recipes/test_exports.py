@@ -8,9 +8,9 @@ import torch
 from gymnasium import spaces
 from PIL import Image
 
-from samplewise.recipes.ppo.agent import Agent
 from samplewise.recipes.ppo.deployment import Policy
 from samplewise.recipes.ppo.environment import Environment
+from samplewise.recipes.ppo.model import Agent
 from tests.recipes import tiny
 from tests.support import cli
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
-from samplewise.recipes.flow import Settings, split
+from samplewise.recipes.flow import split
 from samplewise.recipes.flow.model import Flow
+from samplewise.recipes.flow.settings import Settings
 from tests.recipes.tiny.flow import SMALL, two_clusters, write
 from tests.support import assert_same, assert_same_bits, cli, logged, shared, weights_of
 

@@ -18,7 +18,7 @@ from samplewise.recipes.group_activity import objective_with
 from samplewise.recipes.group_activity.deployed import Deployed
 from samplewise.recipes.group_activity.examples import Example, Examples, Training, collate, varied
 from samplewise.recipes.group_activity.geometry import describe
-from samplewise.recipes.group_activity.network import GroupNetwork, Guess, crop_network
+from samplewise.recipes.group_activity.model import GroupNetwork, Guess, crop_network
 from tests.formats.test_scenes import write_rows
 from tests.recipes.tiny.group_activity import SMALL, write_matches, write_streets
 from tests.support import assert_same, assert_same_bits, cli, logged, shared, weights_of

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from samplewise.recipes.ppo import Settings
-from samplewise.recipes.ppo.agent import Agent, RunningScale
+from samplewise.recipes.ppo import Settings, estimate_advantages, objective
 from samplewise.recipes.ppo.environment import DEFAULT_EPISODE_LIMIT, Environment
+from samplewise.recipes.ppo.model import Agent, RunningScale
 from samplewise.recipes.ppo.rollouts import Rollout
-from samplewise.recipes.ppo.training import estimate_advantages, objective
 from tests.recipes.tiny import ppo as tiny
 from tests.support import assert_same_bits, cli, logged, weights_of
 
@@ -205,7 +204,7 @@ def test_micro_batches_bound_the_forward_pass_and_keep_the_weights(tmp_path, pen
         sizes.add(len(batch[0]))
         return objective(settings, agent, batch)
 
-    monkeypatch.setattr("samplewise.recipes.ppo.training.objective", watched)
+    monkeypatch.setattr("samplewise.recipes.ppo.objective", watched)
     train(tmp_path, "--env", "Pendulum-v1", "--micro-batch", 10)
     assert sizes == {10, 2, 8}  # of batches of 32 and 28
     torch.testing.assert_close(weights_of(tmp_path), weights_of(pendulum))

@@ -17,7 +17,7 @@ from samplewise.recipes.transcribe import Settings, decoding
 from samplewise.recipes.transcribe.backbone import load_pretrained
 from samplewise.recipes.transcribe.baseline import warped_distances
 from samplewise.recipes.transcribe.decoding import Decoder, LanguageModel, best_path, count_ngrams
-from samplewise.recipes.transcribe.network import MEL_BINS, Network
+from samplewise.recipes.transcribe.model import MEL_BINS, Network
 from samplewise.recipes.transcribe.parts import Parts
 from samplewise.recipes.transcribe.text import character_errors, normalised, word_errors
 from samplewise.recipes.transcribe.transcriber import cut_at_pauses

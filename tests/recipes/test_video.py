@@ -10,7 +10,8 @@ import torch
 
 import samplewise as sw
 from samplewise.recipes import video
-from samplewise.recipes.video import clips, features, networks, scoring
+from samplewise.recipes.video import clips, features, scoring
+from samplewise.recipes.video import model as networks
 from tests.formats.test_video_files import write_video
 from tests.recipes.tiny.video import SMALL, STEPS, drifting, write_set
 from tests.support import assert_same_bits, cli, logged, weights_of

@@ -91,8 +91,8 @@ def test_no_flipped_bit_in_a_manifest_goes_unnoticed(tmp_path):
         (lambda folder: [flip(path) for path in folder.glob("checkpoints/*/state.json")], "no checkpoint .* is usable"),
         (lambda folder: shutil.rmtree(folder / "checkpoints"), "holds a model but no checkpoint"),
         (
-            lambda folder: (folder / "checkpoints/step-000000008/manifest.json").write_text('{"format_version": 3}'),
-            "format version 3",
+            lambda folder: (folder / "checkpoints/step-000000008/manifest.json").write_text('{"format_version": 4}'),
+            "format version 4",
         ),
     ],
 )

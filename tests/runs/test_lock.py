@@ -8,7 +8,7 @@ import time
 import pytest
 
 import samplewise as sw
-from samplewise.runs import lock
+from samplewise.runs import files
 from samplewise.runs.folder import RunFolder
 from tests.runs import jobs
 from tests.runs.jobs import Job
@@ -19,7 +19,7 @@ def without_flock(setattr):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     setattr(fcntl, "flock", flock)
-    setattr(lock, "_LEASE_SECONDS", 1.0)
+    setattr(files, "_LEASE_SECONDS", 1.0)
 
 
 def on_another_node(folder, callbacks):

@@ -7,10 +7,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import samplewise as sw
-from samplewise.names import model_state
 from samplewise.runs import encoding
 from samplewise.runs.folder import RunFolder
 from samplewise.runs.weights import differences, restore_weights, snapshot_weights
+from samplewise.tensors import model_state
 from tests.support import assert_same_bits
 
 

@@ -36,6 +36,6 @@ def _train(target: str, given: dict[str, Any], flags: list[str], trial: Trial) -
         settings, device="cpu", until=f"{trial.steps} steps", micro_batch=micro_batch if trial.cut == "split" else None
     )
     folder = trial.scratch / "recipe"
-    names = [*given, *config.names_in(recipe.Settings, flags)]
-    run = Run(settings, folder, resumes=False, given=names, build_trainer=partial(TrialTrainer, trial))
+    names = [*given, *config.names_in(flags)]
+    run = Run(settings, folder, recipe=recipe, resumes=False, given=names, build_trainer=partial(TrialTrainer, trial))
     call(recipe, "train", "a function train(run)", run)

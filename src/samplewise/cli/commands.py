@@ -15,7 +15,7 @@ from samplewise.cli.export import write_export
 from samplewise.cli.export.folders import write_folder
 from samplewise.cli.help import print_help
 from samplewise.cli.loading import call, load_recipe
-from samplewise.errors import UserError
+from samplewise.errors import UserError, warn
 from samplewise.formats.paths import FILE_SUFFIXES
 from samplewise.formats.summary import note
 from samplewise.parallel.process import choose_device, current_workers, setup
@@ -61,7 +61,8 @@ def train(target: str, folder: Path | None, config_file: Path | None, flags: lis
         folder,
         resumes=resumes,
         documents=dict.fromkeys((_CONFIG_AS_TRAINED, _CONFIG), config.to_toml(name, settings)),
-        given=[*given, *config.names_in(recipe.Settings, flags)],
+        recipe=recipe,
+        given=[*given, *config.names_in(flags)],
     )
     call(recipe, "train", "a function train(run)", run)
     return 0
@@ -71,6 +72,8 @@ def evaluate(folder: Path, recipe_file: str | None, as_one_object: bool, flags: 
     recipe, saved = _open_run(folder, recipe_file)
     run = _trained_run("eval", folder, recipe, saved, flags)
     returned = call(recipe, "evaluate", "a function evaluate(run) that returns metrics", run)
+    for name in run.unused_flags():
+        warn(f"--{name.replace('_', '-')} had no effect, since this recipe scores in its own way")
     metrics = {name: float(value) for name, value in returned.items()}
     if run.workers.is_leader:
         width = max(map(len, metrics), default=0)
@@ -87,9 +90,9 @@ def predict(folder: Path, recipe_file: str | None, device: str | None, flags: li
     if isinstance(options, StandardPredictOptions) and issubclass(recipe.Settings, StandardSettings):
         # Having skipped bad items in training is no consent to skip any of these inputs.
         saved["skip_bad"] = options.skip_bad
-        if "raise_limits" in config.names_in(kind, flags):
+        if "raise_limits" in config.names_in(flags):
             saved["raise_limits"] = options.raise_limits
-    run = Run(recipe.Settings(**saved), folder)
+    run = Run(recipe.Settings(**saved), folder, recipe=recipe)
     return call(recipe, "predict", "a function predict(run, options)", run, options) or 0
 
 
@@ -147,18 +150,17 @@ def _predict_options(recipe: ModuleType) -> type:
 def _refused(command: str, kind: type[Settings]) -> list[str]:
     """List the common settings that would do nothing in `eval` or `export`."""
     names = ("keep",) if command == "eval" else ("keep", "split")
-    fields = kind.__dataclass_fields__
-    return [name for name in names if fields.get(name) is StandardSettings.__dataclass_fields__[name]]
+    return [name for name in names if name != "split" or issubclass(kind, StandardSettings)]
 
 
 def _trained_run(command: str, folder: Path, recipe: ModuleType, saved: dict[str, Any], flags: list[str]) -> Run[Any]:
-    given = config.names_in(recipe.Settings, flags)
+    given = config.names_in(flags)
     for name in _refused(command, recipe.Settings):
         if name in given:
             raise UserError(f"--{name} does nothing in '{command}'; leave it out")
     settings = config.parse_flags(recipe.Settings, saved, flags, f"samplewise {command} {folder}")
     _check_unchanged(recipe.Settings(**saved), settings, folder, "since the model was trained with them")
-    return Run(settings, folder, given=given)
+    return Run(settings, folder, recipe=recipe, given=given)
 
 
 def _saved_values(folder: Path, name: str, recipe: ModuleType) -> dict[str, Any]:
@@ -198,7 +200,7 @@ def _values_of_run(table: dict[str, Any], kind: type[Settings], folder: Path) ->
     """A recipe builds its model before the weights can show that a size is wrong, which may take all the memory."""
     path, copy = folder / _CONFIG, folder / _CONFIG_AS_TRAINED
     values, trained = config.values_from(table, kind, path), {}
-    if any(folder.glob("checkpoints/step-*")) and copy.is_file():  # a run of the first release has no copy
+    if any(folder.glob("checkpoints/step-*")) and copy.is_file():
         with suppress(UserError):  # no run is lost for the sake of this check
             trained = config.values_from(config.read_toml(copy), kind, copy)
     if changed := config.damaged_sizes(kind, trained, values):

@@ -21,8 +21,8 @@ from samplewise.clock import Clock
 from samplewise.errors import UserError, suggest
 from samplewise.formats.paths import spellings
 from samplewise.formats.text import read_text
-from samplewise.recipe.names import present
-from samplewise.recipe.settings import Settings
+from samplewise.recipe.settings import Settings, old_names
+from samplewise.runs.migrations import recipes as migrations
 from samplewise.runs.toml import parse_toml
 
 T = TypeVar("T")
@@ -60,8 +60,10 @@ def read_toml(path: Path) -> dict[str, Any]:
 def values_from(table: Mapping[str, Any], kind: type, path: Path) -> dict[str, Any]:
     """Check a TOML table against a settings class, and return its values in that class's types."""
     hints, values = _hints(kind), {}
+    if "recipe" in table:  # a run wrote it
+        table = migrations.settings(table, old_names(kind))
     for key, value in table.items():
-        name, value = present(kind, key.lower().replace("-", "_"), value)
+        name = key.lower().replace("-", "_")
         if name == "recipe":
             continue
         if name in ("run", "workers", "config") and name not in hints:
@@ -69,7 +71,7 @@ def values_from(table: Mapping[str, Any], kind: type, path: Path) -> dict[str, A
         if isinstance(value, dict):
             raise UserError(f"{path}: settings are not grouped in sections; remove the line [{key}]")
         if name not in hints:
-            raise UserError(f"{path}: there is no setting {key!r}; {suggest(name, hints)}")
+            raise UserError(f"{path}: there is no setting {key!r}; {_renamed(kind, name, '') or suggest(name, hints)}")
         if name in values:
             raise UserError(f"{path}: the setting {name!r} appears twice, in two spellings; remove one")
         if _holds_paths(hints[name]) and re.search(r"[\x00-\x1f]", "".join(map(str, _items(value)))):
@@ -84,7 +86,6 @@ def values_from(table: Mapping[str, Any], kind: type, path: Path) -> dict[str, A
 def parse_flags(kind: type[T], values: Mapping[str, Any], flags: Sequence[str], program: str) -> T:
     """Return `kind` with `values` in place of its defaults, and the flags in place of those."""
     names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
-    flags = _in_present_names(kind, flags)
     known = [f"--{name.replace('_', '-')}" for name in names]
     for word in flags:
         flag = word.partition("=")[0].replace("_", "-")
@@ -93,7 +94,7 @@ def parse_flags(kind: type[T], values: Mapping[str, Any], flags: Sequence[str], 
             and flag not in ("--", "--help", *known)
             and flag.replace("--no-", "--", 1) not in known
         ):
-            raise UserError(f"there is no setting {flag}; {_in_place_of(flag, known)}")
+            raise UserError(f"there is no setting {flag}; {_renamed(kind, flag, '--') or _in_place_of(flag, known)}")
     for amount, unit in pairwise(flags):
         if "until" in names and amount[:1].isdigit() and unit.removesuffix("s") + "s" in (*Clock._fields, "mins"):
             raise UserError(f"an amount and its unit are one argument; put it in quotes: '{amount} {unit}'")
@@ -103,10 +104,15 @@ def parse_flags(kind: type[T], values: Mapping[str, Any], flags: Sequence[str], 
     if parsed is None:
         raise UserError(f"{_mistake(defaults, flags)}; see '{program} --help'")
     # What nobody chose is left to the class, whose defaults may follow from a preset.
-    flagged = names_in(kind, flags)
+    flagged = names_in(flags)
     chosen = {*values, *flagged, *(name.removeprefix("no_") for name in flagged)}
     chosen |= {name for name in names if getattr(parsed, name) != getattr(defaults, name)}
     return kind(**{name: getattr(parsed, name) for name in names if name in chosen})
+
+
+def _renamed(kind: type, name: str, prefix: str) -> str | None:
+    new = old_names(kind).get(name.removeprefix("--no-").removeprefix("--").replace("-", "_"))
+    return new and f"it is now called {prefix}{new.replace('_', '-') if prefix else new}"
 
 
 def _in_place_of(flag: str, known: Sequence[str]) -> str:
@@ -146,24 +152,8 @@ def _mistake(defaults: Any, flags: Sequence[str]) -> str:
     return f"the flags {shlex.join(flags)} do not go together"
 
 
-def names_in(kind: type, flags: Sequence[str]) -> list[str]:
-    words = _in_present_names(kind, flags)
-    return [word.partition("=")[0][2:].replace("-", "_") for word in words if word.startswith("--")]
-
-
-def _in_present_names(kind: type, flags: Sequence[str]) -> list[str]:
-    words: list[str] = []
-    name = ""
-    for index, word in enumerate(flags):
-        if word == "--":
-            return [*words, *flags[index:]]
-        if flag := re.fullmatch(r"(--(?:no[-_])?)([^=]+)(=?)(.*)", word, re.DOTALL):
-            name, value = present(kind, flag[2].replace("-", "_"), flag[4])
-            words.append(f"{flag[1]}{name.replace('_', '-')}{flag[3]}{value}")
-        else:
-            words.append(present(kind, name, word)[1])
-            name = ""
-    return words
+def names_in(flags: Sequence[str]) -> list[str]:
+    return [word.partition("=")[0][2:].replace("-", "_") for word in flags if word.startswith("--")]
 
 
 def to_toml(recipe: str, settings: Settings) -> str:

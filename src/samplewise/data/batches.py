@@ -1,5 +1,6 @@
 """Batches whose contents depend on the data and the seed, never on the hardware."""
 
+import copy
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Set
 from contextlib import closing
@@ -272,6 +273,16 @@ class Batches(Source):
     def _part(self, examples: int) -> float:
         """Return how much of an epoch these examples are, given that more follow. A stream's length may be a guess."""
         return 0.0 if self.examples == UNKNOWN else examples / max(self.examples, examples + 1)
+
+
+def resized(batches: Batches, size: int | None, micro_size: int | Literal["auto"] | None) -> Batches:
+    """Return the same data in batches of other sizes. A size that is None stays as it is."""
+    other = copy.copy(batches)
+    if size is not None:
+        other.size, other.total_length = size, None
+    if micro_size is not None:
+        other.finds_micro_size, other.micro_size = (True, None) if micro_size == "auto" else (False, micro_size)
+    return other
 
 
 def _fetcher_of(data: Any, collate: Collate | None, measures_late: bool) -> Fetcher:

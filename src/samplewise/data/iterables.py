@@ -44,7 +44,7 @@ def as_micro_batch(number: int, batch: Any, device: torch.device, counter: Count
 
 
 class _Cut(NamedTuple):
-    """How the steps of an epoch were made. Format version 1 has the first two."""
+    """How the steps of an epoch were made. None stands for what is not known."""
 
     batch_size: int
     workers: int

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from samplewise import torch_private
 from samplewise.learners.learner import Learner
-from samplewise.names import named_parameters
 from samplewise.parallel.strategy import Strategy
+from samplewise.tensors import named_parameters
 
 _form = attrgetter("shape", "dtype", "device")
 

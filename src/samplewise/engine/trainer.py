@@ -118,9 +118,10 @@ class Trainer:
         self._habits = Habits(context, saves=run_dir is not None)
 
         self.folder = None if run_dir is None else RunFolder(run_dir, check_size("keep", keep))
+        definition = self._definition()
         may_differ = self._average or context.strategy.may_drift or any(each.has_modes for each in self.learners)
-        self._saver = Saver(context, self._state, self.folder, self._definition, self._weights if may_differ else None)
-        self._resumption = Resumption(context, self._state, self.folder, fork_from, self._definition)
+        self._saver = Saver(context, self._state, self.folder, definition, self._weights if may_differ else None)
+        self._resumption = Resumption(context, self._state, self.folder, fork_from, definition)
         self.resumed = self._resumption.origin is not Origin.FRESH
         """Whether this trainer started from a checkpoint."""
         if self.folder is not None and not self.resumed and not self.learners:

@@ -19,10 +19,9 @@ from samplewise.learners.hyperparameters import Hyperparameters, Setting
 from samplewise.learners.schedulers import Scheduler
 from samplewise.learners.units import HalfLife
 from samplewise.parallel.all_reduce import AllReduce
-from samplewise.parallel.sharded.rows import placed_like
 from samplewise.parallel.sync import Sync
 from samplewise.parallel.workers import Workers
-from samplewise.tensors import Number, is_sharded, tensors_in, to_device
+from samplewise.tensors import Number, is_sharded, placed_like, tensors_in, to_device
 
 _NEED_WHOLE_TENSORS = ("Adafactor", "LBFGS", "Muon", "Rprop")
 
@@ -302,7 +301,8 @@ class Learner:
         self.optimizer.load_state_dict(state["optimizer"])
         if sorted(state["dtypes"]) == sorted(str(parameter.dtype) for parameter in self.parameters):
             self._restore_dtypes(state["optimizer"])
-        self._hyperparameters.restore_added_groups(state["ratios"])
+        if state["ratios"]:
+            self._hyperparameters.restore_added_groups(state["ratios"])
         for parameter, moments in self.optimizer.state.items():
             for name, moment in moments.items():
                 # Checkpoints do not keep channels-last, and kernels round differently on another layout.

@@ -54,15 +54,14 @@ class Output:
     def counts(self) -> list[Number]:
         return [count for _, _, count in self.loss]
 
-    def backward(self, divisors: Sequence[Number], scale: float, inputs: Sequence[Tensor] | None = None) -> None:
-        """Differentiate each total, divided by its divisor."""
+    def gradients(self, divisors: Sequence[Number], scale: float) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the arguments of `backward` that differentiate each total, divided by its divisor."""
         totals, slopes = [], []
         for place, (weight, total, _) in enumerate(self.loss):
             if isinstance(total, Tensor) and total.requires_grad:
                 totals.append(total)
                 slopes.append(_slope(weight * scale, divisors[place], total))
-        if totals:
-            torch.autograd.backward(totals, slopes, inputs=inputs)
+        return totals, slopes
 
 
 class Objective:

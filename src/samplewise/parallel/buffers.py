@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from samplewise import torch_private
 from samplewise.errors import UserError
-from samplewise.names import named_modules
 from samplewise.parallel.all_reduce import Buckets, average
 from samplewise.parallel.workers import Workers
-from samplewise.tensors import is_continuous, is_ordinary, summing_dtype
+from samplewise.tensors import is_continuous, is_ordinary, named_modules, summing_dtype
 
 
 class Buffers:

@@ -6,14 +6,13 @@ import torch
 from torch import nn
 
 from samplewise.errors import UserError
-from samplewise.names import named_parameters
 from samplewise.parallel.block_momentum import LocalUpdates
 from samplewise.parallel.ordered import OrderedStrategy
 from samplewise.parallel.process import current_workers
 from samplewise.parallel.sharded.model import ShardedModel
 from samplewise.parallel.sharded.strategy import OrderedSharded, Sharded
 from samplewise.parallel.strategy import Strategy, Synced
-from samplewise.tensors import is_sharded, tensors_in
+from samplewise.tensors import is_sharded, named_parameters, tensors_in
 
 
 def choose_strategy(

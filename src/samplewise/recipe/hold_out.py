@@ -210,10 +210,10 @@ def _units(keys: np.ndarray, groups: list[str] | None) -> np.ndarray:
 
 def _position(keys: np.ndarray) -> np.ndarray:
     """Return the keys as numbers from 0 up to, but not including, 1."""
-    return (keys >> np.uint64(11)) / 2.0**53
+    return np.asarray((keys >> np.uint64(11)) / 2.0**53)
 
 
 def _lowest(keys: np.ndarray, most: int | None = _SAMPLED) -> np.ndarray:
     """Return the lowest distinct keys after swapping their halves, which makes the choice independent of the split."""
     swapped = np.sort(keys << np.uint64(32) | keys >> np.uint64(32))
-    return swapped[np.concatenate([[True], swapped[1:] != swapped[:-1]])[: len(swapped)]][:most]
+    return np.asarray(swapped[np.concatenate([[True], swapped[1:] != swapped[:-1]])[: len(swapped)]][:most])

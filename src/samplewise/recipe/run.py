@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from samplewise.clock import Span
-from samplewise.data.batches import Batches
+from samplewise.data.batches import Batches, resized
+from samplewise.engine.evaluation.scoring import call_model
 from samplewise.engine.trainer import Trainer
 from samplewise.engine.update.phase import Learners, Phase
 from samplewise.errors import UserError, warn
@@ -18,7 +19,7 @@ from samplewise.learners.learner import Learner
 from samplewise.parallel.ordered import Ordered
 from samplewise.parallel.process import current_workers, setup
 from samplewise.recipe import facts as stored_facts
-from samplewise.recipe.settings import Settings, common, is_common
+from samplewise.recipe.settings import Settings
 from samplewise.runs.reading import load_weights
 from samplewise.runs.remote.download import local_copy
 from samplewise.runs.remote.urls import as_url
@@ -26,6 +27,19 @@ from samplewise.runs.weights import listing
 
 S = TypeVar("S", bound=Settings)
 Model = TypeVar("Model", bound=nn.Module)
+_SIZES = ("batch", "micro_batch")
+
+
+class _Evaluator(Trainer):
+    def __init__(self, resize: Callable[[Any], Any], *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._resize = resize
+
+    def evaluate(self, data: Any, *, phase: str | None = None) -> dict[str, float]:
+        return super().evaluate(self._resize(data), phase=phase)
+
+    def predict(self, data: Any, function: Callable[[Any, Any], Any] = call_model) -> Any:
+        return super().predict(self._resize(data), function)
 
 
 class Run(Generic[S]):
@@ -36,6 +50,7 @@ class Run(Generic[S]):
         settings: S,
         folder: Path,
         *,
+        recipe: object = None,
         resumes: bool = True,
         documents: Mapping[str, str] | None = None,
         given: Iterable[str] = (),
@@ -47,12 +62,16 @@ class Run(Generic[S]):
         self.folder = folder
         self.given = frozenset(given)
         """The settings that the user gave in this command. The rest are defaults, or come from the run folder."""
-        self.device = setup(settings.seed, device=settings.device, deterministic=common(settings, "deterministic"))
-        if common(settings, "same_bits"):  # the workers divide the threads, and kernels round by their number
+        self.device = setup(settings.seed, device=settings.device, deterministic=settings.deterministic)
+        if settings.same_bits:  # the workers divide the threads, and kernels round by their number
             torch.set_num_threads(1)
         self.workers = current_workers()
         self.facts: dict[str, Any] = self.facts_of(folder) if resumes else {}
         """What `remember` has stored."""
+        self._facts_type: type | None = getattr(recipe, "Facts", None)
+        if problem := stored_facts.misfit(self.facts, self._facts_type):
+            raise UserError(f"{folder / stored_facts.NAME} is damaged: {problem}; restore it from a backup of the run")
+        self._used: set[str] = set()
         self._documents = dict(documents or {})
         self._build_trainer = build_trainer
 
@@ -62,6 +81,8 @@ class Run(Generic[S]):
         A resumed run whose facts differ is refused: its data have changed.
         """
         given = json.loads(json.dumps(facts))
+        if problem := stored_facts.misfit(given, self._facts_type):
+            raise TypeError(f"the fact {problem}")
         changed = {
             name: _difference(self.facts[name], value)
             for name, value in given.items()
@@ -80,6 +101,7 @@ class Run(Generic[S]):
 
     def batches(self, data: Any, **options: Any) -> Batches:
         """Return `Batches` of the sizes in the settings."""
+        self._used |= {*_SIZES}
         size = None if options.get("total_length") else self.settings.batch
         sizes: dict[str, Any] = {"size": size, "micro_size": self.settings.micro_batch}
         return Batches(data, **sizes | options)
@@ -93,12 +115,11 @@ class Run(Generic[S]):
     ) -> Trainer:
         """Return the `Trainer` of this run, resumed if the folder holds a checkpoint. Call `remember` first."""
         settings = self.settings
-        compile: Any = {"off": False, "on": True}.get(settings.compile, settings.compile)
-        if common(settings, "keep") != Settings.keep or ("keep" in self.given and is_common(settings, "keep")):
+        if settings.keep != Settings.keep or "keep" in self.given:
             options["keep"] = settings.keep  # the user's choice comes before the recipe's
-        if common(settings, "same_bits"):
+        if settings.same_bits:
             learner = _ordered(learner, options.get("phases", ()))
-        if common(settings, "shard"):
+        if settings.shard:
             options.setdefault("shard", True)
         trainer = self._build_trainer(
             model,
@@ -106,7 +127,7 @@ class Run(Generic[S]):
             learner,
             run_dir=self.folder,
             precision=settings.precision,
-            compile=compile,
+            compile=self._compile(),
             **options,
         )
         assert trainer.folder is not None
@@ -132,6 +153,30 @@ class Run(Generic[S]):
         """Give `model` the run's best weights, and return it on the device, in eval mode."""
         load_weights(model, self.folder)
         return model.to(self.device).eval()
+
+    def evaluator(self, model: nn.Module, objective: Callable[..., Any] | None = None, **options: Any) -> Trainer:
+        """Return a `Trainer` that evaluates and predicts with `model` as it is, and as the settings say.
+
+        If this command has `--batch` or `--micro-batch`, they replace the sizes of the `Batches` that it is given.
+        """
+        settings = self.settings
+        self._used |= {"compile", "shard"}
+        chosen: dict[str, Any] = {"precision": settings.precision, "compile": self._compile(), "shard": settings.shard}
+        return _Evaluator(self._resized, model, objective, **chosen | options)
+
+    def unused_flags(self) -> list[str]:
+        """Name the flags of this command that only an `evaluator` or `batches` would have carried out."""
+        return [name for name in ("compile", "shard", *_SIZES) if name in self.given - self._used]
+
+    def _compile(self) -> Any:
+        return {"off": False, "on": True}.get(self.settings.compile, self.settings.compile)
+
+    def _resized(self, data: Any) -> Any:
+        if not isinstance(data, Batches) or self.given.isdisjoint(_SIZES):
+            return data
+        self._used |= {*_SIZES}
+        size, micro_size = (getattr(self.settings, name) if name in self.given else None for name in _SIZES)
+        return resized(data, size, micro_size)
 
     def _warn_of_other_names(self, origin: Path) -> None:
         """Tables for as many other classes or words have the same shape, so their weights load without a word."""

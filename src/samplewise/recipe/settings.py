@@ -4,20 +4,26 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from samplewise.clock import Span, parse_limits
 from samplewise.data.source import check_size
 from samplewise.errors import UserError
 from samplewise.parallel.process import check_seed
-from samplewise.recipe.names import Named
 
 MAY_CHANGE = {"may_change": True}
 """The metadata of a common setting that may differ when a run is resumed or evaluated."""
 
 
-@dataclass(frozen=True)
-class Settings(Named):
+class Flags:
+    """A dataclass whose fields are flags. A subclass that only gives a field another default keeps its help."""
+
+    old_names: ClassVar[Mapping[str, str]] = {}
+    """Renamed settings, as in {"hidden": "width"}, so that runs which stored the old name still open."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Flags):
     """The settings of every recipe. A subclass adds its own; each becomes a flag and a line of `config.toml`."""
 
     may_change: ClassVar[tuple[str, ...]] = ()
@@ -46,14 +52,13 @@ class Settings(Named):
     """bf16 and fp16 train in mixed precision, fp16 with loss scaling."""
     compile: Literal["off", "on", "graphs", "max"] = "off"
     """'on' uses torch.compile, 'graphs' uses CUDA graphs, and 'max' uses both."""
-    # Users' recipes may have their own settings of the names below: read these with `common`.
-    keep: int = field(default=3, kw_only=True, metadata=MAY_CHANGE)
+    keep: int = field(default=3, metadata=MAY_CHANGE)
     """How many of the latest checkpoints to keep, besides the best."""
-    same_bits: bool = field(default=False, kw_only=True, metadata=MAY_CHANGE)
+    same_bits: bool = field(default=False, metadata=MAY_CHANGE)
     """Reach bit-identical weights on any number of workers. It needs --micro-batch, and uses one CPU thread each."""
-    shard: bool = field(default=False, kw_only=True, metadata=MAY_CHANGE)
+    shard: bool = field(default=False, metadata=MAY_CHANGE)
     """Shard the weights, gradients and optimizer state over the workers, for a model too large for one device."""
-    deterministic: bool = field(default=False, kw_only=True, metadata=MAY_CHANGE)
+    deterministic: bool = field(default=False, metadata=MAY_CHANGE)
     """On a GPU, use only deterministic kernels, so that a resumed run ends with bit-identical weights."""
 
     def __post_init__(self) -> None:
@@ -62,8 +67,7 @@ class Settings(Named):
         self.check_spans("validate_every")
         Span.parse(self.checkpoint_every, "--checkpoint-every", zero=False)
         check_seed(self.seed)
-        self.check_sizes("batch", *["micro_batch"] * (self.micro_batch != "auto"))
-        check_size("--keep", common(self, "keep"))
+        self.check_sizes("batch", *["micro_batch"] * (self.micro_batch != "auto"), "keep")
 
     def fixed_micro_batch(self) -> int | None:
         """Return `micro_batch` for a recipe that cuts its batches itself, and so cannot take 'auto'."""
@@ -104,8 +108,6 @@ class _Reading:
 class StandardSettings(_Reading, Settings):
     """Adds the settings that all built-in recipes have, and that a recipe must carry out itself."""
 
-    old_values: ClassVar[Mapping[str, Mapping[str, str]]] = {"split": {"valid": "validation"}}
-
     split: Literal["train", "validation", "test"] = field(default="test", metadata=MAY_CHANGE)
     """The split that eval scores."""
 
@@ -115,7 +117,7 @@ class StandardSettings(_Reading, Settings):
 
 
 @dataclass(frozen=True)
-class PredictOptions(Named):
+class PredictOptions(Flags):
     """The arguments of `samplewise predict`. A recipe's subclass adds its own."""
 
     inputs_are: ClassVar[str] = "What to predict on."
@@ -131,14 +133,9 @@ class StandardPredictOptions(_Reading, PredictOptions):
     """Apply the run's best checkpoint."""
 
 
-def is_common(settings: Settings, name: str) -> bool:
-    """Whether `name` is the setting that `Settings` declares, and not a recipe's own of the same name."""
-    return settings.__dataclass_fields__[name] is Settings.__dataclass_fields__[name]
-
-
-def common(settings: Settings, name: str) -> Any:
-    """Return the setting that `Settings` declares, or its default if the recipe uses the name for something else."""
-    return getattr(settings if is_common(settings, name) else Settings, name)
+def old_names(kind: type) -> dict[str, str]:
+    """Return the present name for each old one that `kind` or its bases declare."""
+    return {old: new for base in reversed(kind.__mro__) for old, new in vars(base).get("old_names", {}).items()}
 
 
 def _flag(name: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 
 from samplewise.errors import RunError, UserError
-from samplewise.runs import files, lock, shards
+from samplewise.runs import files, shards
 from samplewise.runs.checkpoint_files import Checkpoint
 from samplewise.runs.checkpoint_index import MODEL, SUMMARY
 from samplewise.runs.logs import Logs
@@ -52,7 +52,7 @@ class RunFolder:
         if not self.path.exists():
             return None
         foreign = [each for each in _SIGNS_OF_A_RUN if (self.path / each).exists()]
-        if foreign and not (self.path / lock.FILE).exists() and not self.checkpoints.names():
+        if foreign and not (self.path / files.LOCK).exists() and not self.checkpoints.names():
             raise _foreign(self.path / foreign[0])
         if os.access(self.path, os.W_OK):
             self._lock()
@@ -104,7 +104,7 @@ class RunFolder:
             self.logs = Logs(self.path, self._log_lengths)
             if store is not None:
                 self._start_uploading(store)
-        elif self._held is not None and lock.was_taken_over(self._held):
+        elif self._held is not None and files.was_taken_over(self._held):
             raise RunError(f"another process took over {self.path} while this one stood still; let that one go on")
         return self.logs
 
@@ -147,7 +147,7 @@ class RunFolder:
     def _refresh(self, store: Store) -> None:
         listing = download.refresh(store)
         foreign = [name for name in (*_SIGNS_OF_A_RUN, MODEL, "config.toml") if name in listing]
-        if foreign and not (self.path / lock.FILE).exists():
+        if foreign and not (self.path / files.LOCK).exists():
             raise _foreign(f"{store.url}/{foreign[0]}")
         if MODEL in listing and not self.has_model():
             download.fetch(store.url, [self.path / MODEL])
@@ -158,7 +158,7 @@ class RunFolder:
             self.checkpoints.after_write = self._uploader.wake
 
     def _lock(self) -> None:
-        self._held = lock.acquire(self.path)
+        self._held = files.acquire_lock(self.path)
         self._unlock = weakref.finalize(self, self._held.release)
 
     def _give_up(self) -> None:

@@ -13,9 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from samplewise.errors import UserError
-from samplewise.names import model_state, plain_name
 from samplewise.parallel.process import current_workers
-from samplewise.parallel.sharded.rows import take_own
 from samplewise.parallel.workers import Workers
 from samplewise.runs import encoding
 from samplewise.runs.checkpoint_files import Checkpoint
@@ -24,7 +22,7 @@ from samplewise.runs.checkpoints import Checkpoints
 from samplewise.runs.remote import download
 from samplewise.runs.shards import NEEDS_SHARED_FOLDER
 from samplewise.runs.weights import differences, listing, read_file, restore_weights, unpack
-from samplewise.tensors import is_sharded
+from samplewise.tensors import is_sharded, model_state, plain_name, take_own
 
 _INDEX = f"{MODEL}.index.json"
 """Lists the files of a large `transformers` model."""

@@ -4,8 +4,8 @@ Ordinary tensors lie in the file under their own names, so that any program load
 extra state and sparse or quantized tensors, are described in its metadata, as `encoding.encode` gives them.
 """
 
+import copy
 import json
-from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,9 @@ from safetensors import safe_open
 from safetensors.torch import save, save_file
 from torch import Tensor, nn
 
-from samplewise import torch_private
-from samplewise.names import model_state, plain_name
-from samplewise.parallel.sharded.rows import placed_like
 from samplewise.runs import encoding
 from samplewise.runs.encoding import Flattened
+from samplewise.tensors import model_state, placed_like, plain_name
 
 _ENCODED = "samplewise.encoded"
 
@@ -34,8 +32,9 @@ def restore_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
     own = model.state_dict(keep_vars=True)
     own_names = {plain_name(name): name for name in own}
     live = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    state: Any = OrderedDict()
-    torch_private.copy_versions(own, state)
+    # The copy keeps the version numbers, without which quantization observers take the state for an older layout.
+    state = copy.copy(own)
+    state.clear()
     for name, value in _plainly_named(weights).items():
         name = own_names.get(name, name)
         if not isinstance(value, Flattened):

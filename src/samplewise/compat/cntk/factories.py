@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from samplewise.compat.cntk.learner import CntkLearner, Options, Plan
+from samplewise.compat.cntk.learner import CntkLearner, Options, Schedules
 from samplewise.compat.cntk.schedules import (
     Schedule,
     Values,
@@ -186,7 +186,7 @@ def _learner(rule: Callable[..., Optimizer], arguments: Mapping[str, Any], **set
     """Build a learner from its `rule`, the rule's fixed `settings`, and all `arguments` of CNTK's function."""
     options = Options(**{field.name: arguments[field.name] for field in dataclasses.fields(Options)})
     momenta = [options.schedule(arguments[name]) for name in ("momentum", "variance_momentum") if name in arguments]
-    plan = Plan(
+    plan = Schedules(
         rate=options.schedule(arguments["lr"]),
         momenta=tuple(map(checked_momentum, momenta)),
         noise=options.schedule(options.gaussian_noise_injection_std_dev),

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from samplewise.clock import Clock, Span
-from samplewise.compat.cntk.schedules import IGNORE, Position, Schedule, Values, for_learner
+from samplewise.compat.cntk.schedules import IGNORE, Elapsed, Schedule, Values, for_learner
 from samplewise.errors import UserError
 from samplewise.learners.clipping import partial_norms
 from samplewise.learners.learner import Learner
@@ -51,15 +51,15 @@ class Options:
 
 
 @dataclass
-class Plan:
+class Schedules:
     """A learner's schedules and its place in them. A distributed learner shares that of the one it wraps."""
 
     rate: Schedule
     momenta: tuple[Schedule, ...]
     """None, the momentum, or the momentum and the variance momentum."""
     noise: Schedule
-    position: Position = dataclasses.field(default_factory=Position)
-    reset_at: Position | None = None
+    position: Elapsed = dataclasses.field(default_factory=Elapsed)
+    reset_at: Elapsed | None = None
 
     def enter_sweep(self, sweeps: int) -> None:
         """Take the clock's word for the sweep, since a learner sees only its own share of an epoch."""
@@ -67,14 +67,16 @@ class Plan:
         self.position, self.reset_at = position, position if self.reset_at == self.position else self.reset_at
 
     def scheduled_rate(self) -> float:
-        start = self.reset_at or Position()
-        return self.rate.at(Position(self.position.samples - start.samples, self.position.sweeps - start.sweeps))
+        start = self.reset_at or Elapsed()
+        return self.rate.at(Elapsed(self.position.samples - start.samples, self.position.sweeps - start.sweeps))
 
 
 class CntkLearner(Learner):
     """A learner that looks its values up by its own count of samples, and scales them to each minibatch."""
 
-    def __init__(self, optimizer: Optimizer, options: Options, plan: Plan, sync: BlockMomentum | None = None) -> None:
+    def __init__(
+        self, optimizer: Optimizer, options: Options, plan: Schedules, sync: BlockMomentum | None = None
+    ) -> None:
         super().__init__(optimizer, sync=sync)
         self.options = options
         self.plan = plan
@@ -115,7 +117,7 @@ class CntkLearner(Learner):
                 self._apply_rule(rate_on_mean / summed_over, samples)
                 self._perturb(weights, rate_on_mean)
         after = clock._replace(epochs=clock.epochs + size.epochs)
-        plan.position = Position(plan.position.samples + samples, _SWEEP.periods(after))
+        plan.position = Elapsed(plan.position.samples + samples, _SWEEP.periods(after))
 
     def _prepare_gradients(self, weights: Tensors, factor: float, summed_over: int) -> None:
         """Turn `.grad` into the clipped sum, with its L2 term."""
@@ -157,6 +159,6 @@ class CntkLearner(Learner):
         if "position" not in state:
             raise UserError("this state is not that of a CNTK learner; restore the learner, or train in another folder")
         super().load_state_dict(state)
-        self.plan.position = Position(*state["position"])
+        self.plan.position = Elapsed(*state["position"])
         if state["reset"] is not None:
-            self.plan.reset_at, self.plan.rate = Position(*state["reset"][0]), Schedule(*state["reset"][1])
+            self.plan.reset_at, self.plan.rate = Elapsed(*state["reset"][0]), Schedule(*state["reset"][1])

@@ -17,7 +17,7 @@ class EmptySchedule(UserError, RuntimeError):
     """CNTK raises a RuntimeError for this, and ported code may catch it."""
 
 
-class Position(NamedTuple):
+class Elapsed(NamedTuple):
     samples: int = 0
     sweeps: int = 0
 
@@ -30,7 +30,7 @@ class Schedule(NamedTuple):
     epoch_size: int | None
     """The samples in a period. Without it, a period is a sweep."""
 
-    def at(self, position: Position) -> float:
+    def at(self, position: Elapsed) -> float:
         periods = position.samples // self.epoch_size if self.epoch_size else position.sweeps
         for count, value in self.entries:
             periods -= count
@@ -48,7 +48,7 @@ def learning_parameter_schedule(
 ) -> Schedule:
     """A number, or a list whose entries last `epoch_size` samples each; a pair `(k, value)` lasts k times as long.
 
-    >>> learning_parameter_schedule([(2, 0.1), 0.01], epoch_size=100).at(Position(samples=199))
+    >>> learning_parameter_schedule([(2, 0.1), 0.01], epoch_size=100).at(Elapsed(samples=199))
     0.1
     """
     sizes = whole_number("minibatch_size", minibatch_size), whole_number("epoch_size", epoch_size)
@@ -84,7 +84,7 @@ def momentum_schedule_per_sample(momentum: "Values | Schedule", epoch_size: int 
 def momentum_as_time_constant_schedule(momentum: "Values | Schedule", epoch_size: int | None = None) -> Schedule:
     """A momentum, given as the number of samples over which a gradient's weight falls to 1/e.
 
-    >>> momentum_as_time_constant_schedule(1100).at(Position())
+    >>> momentum_as_time_constant_schedule(1100).at(Elapsed())
     0.9990913221888589
     """
     if isinstance(momentum, Schedule):

@@ -32,8 +32,8 @@ _MOST_RESETS = 16
 class _Replayed(Output):
     """Its backward pass has been made already."""
 
-    def backward(self, divisors: Sequence[Number], scale: float, inputs: Sequence[Tensor] | None = None) -> None:
-        pass
+    def gradients(self, divisors: Sequence[Number], scale: float) -> tuple[list[Tensor], list[Tensor]]:
+        return [], []
 
 
 class Captured(NamedTuple):
@@ -170,7 +170,7 @@ class Graphs:
         with _without_gradients(self._parameters), capture.capturing(self._pool) as graph:
             output = self._objective(micro_batch._replace(data=data), work.clock, carried)
             divisors = output.counts() if provisional is None else [provisional] * len(output.loss)
-            output.backward(divisors, self._loss_scale.scale)
+            torch.autograd.backward(*output.gradients(divisors, self._loss_scale.scale))
             used = [parameter for parameter in self._parameters if parameter.grad is not None]
             if used:
                 write = torch_private.copy_ if is_first else torch_private.foreach("add_")

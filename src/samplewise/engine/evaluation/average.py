@@ -13,8 +13,7 @@ from samplewise.clock import Clock
 from samplewise.engine.context import Context
 from samplewise.learners.units import HalfLife
 from samplewise.parallel.all_reduce import fill_buckets
-from samplewise.parallel.sharded.rows import placed_like
-from samplewise.tensors import Number, is_continuous, is_sharded, local, summing_dtype
+from samplewise.tensors import Number, is_continuous, is_sharded, local, placed_like, summing_dtype
 
 _POWER_ITERATIONS = 30
 _CHUNK_BYTES = 128 << 20
@@ -29,6 +28,8 @@ class MovingAverage:
         """The sum of the steps' weights so far. It is a tensor while only the device knows which were skipped."""
         self._parameters: dict[str, Tensor] = {}
         self._values: dict[str, Tensor] = {}
+        self._excluded: list[str] = []
+        """Parameters that the run has not averaged so far, and that stay out."""
         self._follow()
         context.inventory.watchers.append(self._follow)
 
@@ -40,7 +41,7 @@ class MovingAverage:
         """Average the run's present parameters from now on. A new one counts as having always had its value."""
         # Pruning renames a parameter.
         known = {parameter: self._values.pop(name) for name, parameter in self._parameters.items()}
-        everything = self._context.inventory.parameters()
+        everything = {name: p for name, p in self._context.inventory.parameters().items() if name not in self._excluded}
         self._parameters = {name: parameter for name, parameter in everything.items() if is_continuous(parameter)}
         for name, parameter in self._parameters.items():
             self._values[name] = _fitted(known.get(parameter), parameter)
@@ -97,10 +98,12 @@ class MovingAverage:
         if any(map(is_sharded, values.values())):  # all workers then save, and have to name the same
             moved = set().union(*self._context.workers.gather(moved))
         values = {name: value for name, value in values.items() if name in moved}
-        return {"mass": float(self.mass), "values": values}
+        return {"mass": float(self.mass), "values": values, "excluded": self._excluded}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.mass, saved, live = state["mass"], state["values"], self._parameters | self._live_buffers()
+        self.mass, self._excluded = state["mass"], state["excluded"]
+        self._follow()
+        saved, live = state["values"], self._parameters | self._live_buffers()
         self._values = {name: _fitted(None, tensor) for name, tensor in live.items()}
         for name in saved.keys() & live.keys():
             self._values[name].copy_(placed_like(live[name], saved[name]))

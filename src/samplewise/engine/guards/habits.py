@@ -14,7 +14,7 @@ from samplewise.data.source import Source
 from samplewise.engine.context import Context
 from samplewise.errors import UserError, warn
 from samplewise.learners.learner import Learner
-from samplewise.names import named_modules
+from samplewise.tensors import named_modules
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)

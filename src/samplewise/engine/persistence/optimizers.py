@@ -5,7 +5,7 @@ from typing import Any
 
 from samplewise.engine.inventory import Inventory
 from samplewise.learners.learner import Learner
-from samplewise.parallel.sharded.rows import placed_like
+from samplewise.tensors import placed_like
 
 Groups = list[list[str]]
 """The names of the parameters in each group of an optimizer."""

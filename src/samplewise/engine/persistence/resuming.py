@@ -22,12 +22,12 @@ from samplewise.data import source as sources
 from samplewise.engine.context import Context
 from samplewise.engine.persistence.state import Call, RunState, Stateful
 from samplewise.errors import UserError, warn
-from samplewise.names import model_state
 from samplewise.runs.checkpoint_files import FORMAT_VERSION, Checkpoint, Saved
 from samplewise.runs.folder import RunFolder
 from samplewise.runs.migrations import checkpoints as migrations
 from samplewise.runs.reading import for_all_workers, read_checkpoint
 from samplewise.runs.weights import differences, listing, restore_weights
+from samplewise.tensors import is_finite, model_state
 
 
 class Origin(Enum):
@@ -66,7 +66,7 @@ class Decision(Enum):
 
 
 class Resumption:
-    """`definition` gives what this run must have in common with the saved one, besides its parameters."""
+    """`definition` is what this run must have in common with the saved one, besides its parameters."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Resumption:
         state: RunState,
         folder: RunFolder | None,
         fork_from: str | os.PathLike[str] | None,
-        definition: Callable[[], Mapping[str, Any]],
+        definition: Mapping[str, Any],
     ) -> None:
         self._context, self._workers, self._state, self._definition = context, context.workers, state, definition
         self._folder, self._fork_from = folder, fork_from
@@ -166,7 +166,7 @@ class Resumption:
             self._load_trained(self._decode(checkpoint), is_final=True)
         context.strategy.check_initialised()
         state.modes.begin(replayed=self.stage is Stage.REPLAYING)
-        state.health.begin(context.inventory.trained().values())
+        state.health.never_finite = {each for each in context.inventory.trained().values() if not is_finite(each)}
 
     def _load_trained(self, saved: Saved, *, is_final: bool) -> bool:
         """Load all that a script can change: the model, the learners, and what it gave as `state`.
@@ -205,7 +205,7 @@ class Resumption:
         return saved.workers[self._workers.rank % len(saved.workers)]
 
     def _conflicts(self, saved: Mapping[str, Any]) -> dict[str, str]:
-        here, free = self._definition(), ("precision", "seed") if self.origin is Origin.FORK else ("precision",)
+        here, free = self._definition, ("precision", "seed") if self.origin is Origin.FORK else ("precision",)
         differing = [name for name in saved if name not in free and saved[name] != here[name]]
         return {name.replace("_", " "): f"{saved[name]} in the run, {here[name]} here" for name in differing}
 
@@ -227,7 +227,7 @@ class Resumption:
                 f"the state {per_worker} was saved by {count} workers, not {self._workers.count}; "
                 f"each worker takes that of its rank modulo {count}"
             )
-        precision = self._definition()["precision"]
+        precision = self._definition["precision"]
         pairs: list[tuple[str, object, object]] = [
             ("precision", saved.definition.get("precision", precision), precision)
         ]

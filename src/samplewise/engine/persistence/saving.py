@@ -1,7 +1,7 @@
 """Writing a run's state into its folder."""
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,16 +9,14 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from samplewise.engine.context import Context
-from samplewise.engine.persistence.health import Diverged
-from samplewise.engine.persistence.state import RunState
+from samplewise.engine.persistence.state import Diverged, RunState
 from samplewise.errors import UserError, WorkerLost
-from samplewise.names import model_state
 from samplewise.runs import encoding, shards
 from samplewise.runs.checkpoint_files import Checkpoint
 from samplewise.runs.folder import RunFolder
 from samplewise.runs.logs import as_json
 from samplewise.runs.weights import snapshot_weights
-from samplewise.tensors import is_sharded
+from samplewise.tensors import is_finite, is_sharded, local, model_state, tensors_in
 
 
 class OtherWeights(Protocol):
@@ -32,7 +30,7 @@ class OtherWeights(Protocol):
 class Saver:
     """All workers call these methods. The leader writes the files, and each worker the large shards that it holds.
 
-    `definition` gives what a resumed run must have in common with this one, besides its parameters.
+    `definition` is what a resumed run must have in common with this one, besides its parameters.
     """
 
     def __init__(
@@ -40,7 +38,7 @@ class Saver:
         context: Context,
         state: RunState,
         folder: RunFolder | None,
-        definition: Callable[[], Mapping[str, Any]],
+        definition: Mapping[str, Any],
         other_weights: OtherWeights | None,
     ) -> None:
         self.folder = folder
@@ -65,9 +63,8 @@ class Saver:
 
     def save(self, *, is_best: bool = False, publish: bool = False) -> None:
         """Copy the whole state, and start writing it. To `publish` is to wait, and add the model file and summary."""
-        context, state = self._context, self._state
-        context.inventory.refresh()
-        state.health.check(context.inventory.trained(), [each.optimizer for each in context.learners], state.clock)
+        self._context.inventory.refresh()
+        self._check_finite()
         if (folder := self.folder) is None:
             return
         self.hold()
@@ -155,7 +152,7 @@ class Saver:
         for _, their_weights, their_tensors in parcels[1:]:
             weights |= their_weights
             tensors |= their_tensors
-        rest = {"definition": self._definition(), "common": common, "logs": folder.hold().lengths()}
+        rest = {"definition": self._definition, "common": common, "logs": folder.hold().lengths()}
         encoded = {key: encoding.encode(part, tensors, key) for key, part in rest.items()}
         encoded["workers"] = [encoded_own for encoded_own, _, _ in parcels]
         _refuse_shards(tensors, "a callback's state")
@@ -170,6 +167,24 @@ class Saver:
             weights = model_state(self._context.model) if trains_on_others else None
             own["learned"] = {"weights": weights} | self._state.learned.state_dict()
         return own
+
+    def _check_finite(self) -> None:
+        """Raise on all workers if an update has left something that must not be saved or used."""
+        states = {
+            parameter: state for each in self._context.learners for parameter, state in each.optimizer.state.items()
+        }
+        culprits = []
+        for name, parameter in self._context.inventory.trained().items():
+            if parameter not in self._state.health.never_finite:
+                if not is_finite(parameter):
+                    culprits.append(name)
+                elif any(
+                    not is_finite(each) and local(each).isnan().any() for each in tensors_in(states.get(parameter))
+                ):
+                    culprits.append(f"the optimizer's state for {name}")
+        if culprit := next(filter(None, self._workers.gather(culprits[:1])), None):
+            problem = f"{culprit[0]} is not finite after step {self._state.clock.steps:,}, so it was not saved"
+            raise self._state.health.diverged(problem, "the optimizer's options and schedules")
 
     def _check_user_state(self) -> None:
         """State that cannot be saved should not cost a run."""

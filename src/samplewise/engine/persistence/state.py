@@ -8,21 +8,24 @@ from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from samplewise import seeds
 from samplewise.clock import Clock
 from samplewise.data.source import Identity, Position
 from samplewise.engine.context import Context
-from samplewise.engine.persistence.health import Health
 from samplewise.engine.persistence.optimizers import Optimizers
 from samplewise.engine.persistence.structure import Modes, Structure
-from samplewise.errors import UserError
-from samplewise.objective.totals import Name, Sum, Sums
+from samplewise.errors import RunError, UserError, warn
+from samplewise.objective.totals import LOSS, Name, Sum, Sums
 from samplewise.parallel.workers import Workers
 from samplewise.tensors import to_device
 from samplewise.torch_private import label
 
 _MOST_WAITING = 64
+MOST_SKIPS_IN_A_ROW = 20
+
+_MOST_GROWTH = 100
 
 
 class Stateful(Protocol):
@@ -212,7 +215,7 @@ class Window:
     def state_dict(self) -> dict[str, Any]:
         means = [
             [prefix, *name, [[term.total, term.count] for term in terms]]
-            for prefix, sums in self.sums().items()
+            for prefix, sums in (*self._sums.items(), *self._waiting)
             for name, terms in sums.means.items()
         ]
         return {"means": means, "reported": self.reported}
@@ -295,3 +298,70 @@ class Stopwatch:
     def load_state_dict(self, state: dict[str, float]) -> None:
         self._total = state["total"]
         self.spent |= {use: state[use] for use in self.spent}
+
+
+class Diverged(RunError):
+    pass
+
+
+class Health:
+    """A checkpoint counts as healthy once the update after it has had a finite loss, not far above the first."""
+
+    def __init__(self, workers: Workers) -> None:
+        self.skips: dict[str, int] = {}
+        """How many updates in a row were skipped, by the prefix of each phase whose latest one was."""
+        self.healthy_checkpoint: str | None = None
+        self._candidate: str | None = None
+        self._first_losses: dict[str, float] = {}
+        self._latest: dict[str, Sums] = {}
+        self.never_finite: set[Tensor] = set()
+        """Parameters that hold infinities on purpose, as a CRF's forbidden transitions do."""
+        self._workers = workers
+
+    def note_update(self, prefix: str, sums: Sums) -> None:
+        self._latest[prefix] = sums
+        if self.skips or self._candidate or prefix not in self._first_losses:
+            self.skips.pop(prefix, None)
+            self._first_losses.setdefault(prefix, max(1.0, abs(sums.mean(LOSS))))
+            if self._candidate and self._looks_healthy():
+                self.healthy_checkpoint = self._candidate
+            self._candidate = None
+
+    def note_skip(self, prefix: str, culprit: str, clock: Clock, examples: int, indices: Any) -> None:
+        self.skips[prefix], self._candidate = self.skips.get(prefix, 0) + 1, None
+        batch = f"the run's examples {clock.examples:,} to {clock.examples + examples - 1:,}"
+        if indices is not None:
+            batch = f"the data set's examples {', '.join(map(str, indices[:32]))}{', ...' * (len(indices) > 32)}"
+        problem = f"the {prefix}{culprit} is not finite at step {clock.steps + 1:,}, on {batch}"
+        if self.skips[prefix] >= MOST_SKIPS_IN_A_ROW:
+            raise self.diverged(f"{problem}, and that makes {MOST_SKIPS_IN_A_ROW} updates in a row", "those examples")
+        if self._workers.is_leader:
+            warn(f"{problem}; the update is skipped")
+
+    def note_checkpoint(self, name: str, *, replaces_all: bool) -> str | None:
+        """Return the earlier checkpoint that must be kept, if this one does not look healthy."""
+        self._candidate = name if self._looks_healthy() else None
+        if self._candidate and replaces_all:
+            self.healthy_checkpoint = name
+        return None if self._candidate else self.healthy_checkpoint
+
+    def state_dict(self) -> dict[str, Any]:
+        checkpoints = {"healthy_checkpoint": self.healthy_checkpoint, "candidate": self._candidate}
+        return {"skips": self.skips, "first_losses": self._first_losses} | checkpoints
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.skips, self._first_losses = state["skips"], state["first_losses"]
+        self.healthy_checkpoint, self._candidate = state["healthy_checkpoint"], state["candidate"]
+
+    def forget_checkpoints(self) -> None:
+        self.healthy_checkpoint = self._candidate = None
+
+    def _looks_healthy(self) -> bool:
+        growths = (abs(sums.mean(LOSS)) / self._first_losses[prefix] for prefix, sums in self._latest.items())
+        return not self.skips and not any(growth > _MOST_GROWTH for growth in growths)
+
+    def diverged(self, problem: str, suspects: str) -> Diverged:
+        cure = f"{problem}; look for NaN in {suspects}, or lower the learning rate"
+        if self.healthy_checkpoint is None:
+            return Diverged(f"{cure} and start a new run")
+        return Diverged(f"{cure}. The run will go on from its last healthy checkpoint, {self.healthy_checkpoint}")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from samplewise import torch_private
-from samplewise.names import model_state, named_modules, named_parameters, plain_name
+from samplewise.tensors import model_state, named_modules, named_parameters, plain_name
 
 
 class Structure:

@@ -29,10 +29,9 @@ class _Encoded(Output):
     rows: Rows = ()
     slopes: Sequence[Tensor | None] = field(default_factory=list)
 
-    def backward(self, divisors: Sequence[Number], scale: float, inputs: Sequence[Tensor] | None = None) -> None:
+    def gradients(self, divisors: Sequence[Number], scale: float) -> tuple[list[Tensor], list[Tensor]]:
         pairs = [(r, s) for r, s in zip(self.rows, self.slopes, strict=True) if r.requires_grad and s is not None]
-        if pairs:
-            torch.autograd.backward([rows for rows, _ in pairs], [slope for _, slope in pairs])
+        return [rows for rows, _ in pairs], [slope for _, slope in pairs]
 
 
 class Coupling(Divisors):
@@ -84,8 +83,9 @@ class Coupling(Divisors):
         self._reseed(_THE_LOSS, work)
         # The copies let the loss work in place, as it could on what `encode` returned.
         whole = self._objective.couple([leaf.clone() for leaf in leaves], sum(size for size, _ in parts.values()))
-        if leads or variables:
-            whole.backward(whole.counts(), self._loss_scale.scale, None if leads else variables)
+        totals, slopes = whole.gradients(whole.counts(), self._loss_scale.scale)
+        if totals and (leads or variables):
+            torch.autograd.backward(totals, slopes, inputs=None if leads else variables)
 
         self.terms, nothing = len(whole.loss), {name: [(0.0, 0, 0)] * len(each) for name, each in whole.means.items()}
         self._outputs = {number: _Encoded([], 0, nothing) for number in parts}  # type: ignore[arg-type]

@@ -86,7 +86,7 @@ class Update:
                 if (divisors := self._divisors.of(output, work)) is None:
                     break
                 with self._backward_label:
-                    output.backward(divisors, self._loss_scale.scale)
+                    torch.autograd.backward(*output.gradients(divisors, self._loss_scale.scale))
                 if work.is_split:
                     self._buffers.collect(micro_batch.examples, micro_batch.number)
                 if output.state is not None:

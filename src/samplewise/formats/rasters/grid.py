@@ -31,19 +31,5 @@ class Grid(NamedTuple):
         return bool(np.abs((first - second) @ corners).max() <= slack * np.abs(first[:, :2]).max())
 
 
-def from_tiff_tags(numbers: Sequence[float]) -> Grid:
-    """Read a GeoTIFF's pixel scale and tie point, or its 4x4 matrix.
-
-    >>> from_tiff_tags([30, 30, 0, 1, 0, 0, 500, 900, 0]).transform
-    (30, 0, 470, 0, -30, 900)
-    """
-    if len(numbers) == 16:
-        return Grid(tuple(numbers[index] for index in (0, 1, 3, 4, 5, 7)))
-    if len(numbers) == 9:
-        across, down, _, column, row, _, x, y, _ = numbers
-        return Grid((across, 0, x - column * across, 0, -down, y + row * down))
-    return Grid()
-
-
 def _ties(grid: Grid) -> list[tuple[float, ...]]:
     return [(point.row, point.col, point.x, point.y) for point in grid.control_points]

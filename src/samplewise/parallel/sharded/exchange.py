@@ -5,6 +5,7 @@ different blocks. Here the workers first tell each other what they need, and all
 have fewer micro-batches or none, skip a layer, or generate a longer text.
 """
 
+import math
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +21,8 @@ from torch.nn import functional as F
 from samplewise import torch_private
 from samplewise.errors import UserError
 from samplewise.parallel.scratch import HeapTrimmer
-from samplewise.parallel.sharded.rows import as_sharded, padded_size
 from samplewise.parallel.workers import Workers
-from samplewise.tensors import local, summing_dtype
+from samplewise.tensors import as_sharded, local, summing_dtype
 
 _MESSAGE = struct.Struct("<BiB")
 _DTYPES = (torch.uint8, torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -225,3 +225,8 @@ class Exchange:
                 yield
         finally:
             self._is_talking = False
+
+
+def padded_size(shape: Sequence[int], count: int) -> int:
+    """Return the number of elements in the largest shard. All travel at that size."""
+    return -(-shape[0] // count) * math.prod(shape[1:])

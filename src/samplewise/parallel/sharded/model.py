@@ -18,11 +18,10 @@ from samplewise.parallel.scratch import temporary
 from samplewise.parallel.sharded import first_weights
 from samplewise.parallel.sharded.blocks import Blocks, Part, divide, inner_first
 from samplewise.parallel.sharded.exchange import NEEDS_WEIGHTS, Exchange, Unit
-from samplewise.parallel.sharded.rows import own_rows, placed_like
 from samplewise.parallel.sharded.summing import ShardedSum
 from samplewise.parallel.sync import Reducer
 from samplewise.parallel.workers import Workers
-from samplewise.tensors import is_sharded, local, map_tensors, tensors_in
+from samplewise.tensors import is_sharded, local, map_tensors, own_rows, placed_like, tensors_in
 
 _UNIT = "samplewise_unit"
 

@@ -1,7 +1,7 @@
 """A pretrained vision model, as a source of features."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -18,9 +18,9 @@ _WANTED = "a vision model and its preprocessor_config.json"
 
 @dataclass(frozen=True)
 class BackboneSettings(LearnerSettings):
-    backbone: str | None = field(default=None, kw_only=True)
+    backbone: str | None = None
     """Use this pretrained vision model: a name on the Hugging Face Hub, such as facebook/dinov2-small, or a folder."""
-    backbone_lr: float = field(default=0.0, kw_only=True)
+    backbone_lr: float = 0.0
     """The backbone's peak learning rate, such as 1e-5. With 0, it is frozen."""
 
     def __post_init__(self) -> None:

@@ -1,6 +1,6 @@
 """The parts of an image set, as the classifier and the GAN cut them."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -34,8 +34,8 @@ class Fetched:
 
 
 def picture_type(run: sw.Run[Any]) -> PixelType:
-    """Return the type that a trained run takes pictures in. Its facts name any other than 8 bits."""
-    named: PixelType = run.facts.get("picture_type", "uint8")
+    """Return the type that a trained run takes pictures in."""
+    named: PixelType = run.facts["picture_type"]
     return named
 
 
@@ -54,7 +54,7 @@ def training_parts(
         shape=training.shape,
         full_scale=training.full_scale(),
         unsplit=None if "test" in given else given["train"].fingerprint(),
-        **{} if training.picture_type in (None, "uint8") else {"picture_type": training.picture_type},
+        picture_type=training.picture_type or "uint8",
     )
     (channels, height, width), (low, high), white = training.shape, training.range, training.full_scale()
     scale = f"{low:g} to {high:g}" + (f", where white is {white}" if white else "")
@@ -111,3 +111,13 @@ def _cut(given: dict[str, LabelledImages], validation_share: float | None) -> di
     if "validation" not in parts and validation_share is not None:
         parts["train"], parts["validation"] = parts["train"].split_off(validation_share)
     return {name: parts[name] for name in ("train", "validation", "test") if name in parts}
+
+
+class ImageFacts(TypedDict):
+    shape: list[int]
+    """Channels, height and width."""
+    full_scale: float | None
+    """The value of white."""
+    picture_type: str
+    unsplit: int | None
+    """The checksum of the images, if the test split was cut from them."""

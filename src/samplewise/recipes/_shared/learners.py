@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 import samplewise as sw
 from samplewise.compat import cntk, slim
+from samplewise.recipes._shared.settings import RecipeSettings
 
 OptimizerName = Literal[
     "adam",
@@ -53,7 +54,7 @@ CNTK_MOMENTUM = 0.9990913221888589
 
 
 @dataclass(frozen=True)
-class LearnerSettings(sw.StandardSettings):
+class LearnerSettings(RecipeSettings):
     """Adds `--optimizer`. It and a recipe's `--preset` change the defaults of the settings that were not given."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
@@ -61,7 +62,7 @@ class LearnerSettings(sw.StandardSettings):
     rates: ClassVar[Mapping[str, float]] = RATES
     """The default of `lr` under each optimizer. The others keep the recipe's own."""
 
-    optimizer: OptimizerName = field(default="adam", kw_only=True)
+    optimizer: OptimizerName = "adam"
     """The optimizer. Each has its own default --lr. For CNTK's optimizers, --lr is per sample and constant."""
 
     def __new__(cls, *arguments: Any, **given: Any) -> Self:
@@ -92,8 +93,7 @@ class LearnerSettings(sw.StandardSettings):
 class AdamWSettings(LearnerSettings):
     """For a recipe whose own rule is AdamW."""
 
-    optimizer: OptimizerName = field(default="adamw", kw_only=True)
-    """The optimizer. Each has its own default --lr. For CNTK's optimizers, --lr is per sample and constant."""
+    optimizer: OptimizerName = "adamw"
 
 
 def build_learner(

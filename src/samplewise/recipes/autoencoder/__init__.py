@@ -36,9 +36,10 @@ from samplewise.recipes.autoencoder.model import Autoencoder, FinalStateAutoenco
 from samplewise.recipes.autoencoder.noise import Noisy
 from samplewise.recipes.autoencoder.retrieval import nearest, nearest_by_words, share_found
 from samplewise.recipes.autoencoder.scores import copying_accuracy, word_error
-from samplewise.recipes.autoencoder.settings import PredictOptions, Settings
+from samplewise.recipes.autoencoder.settings import Facts, PredictOptions, Settings
 
-__all__ = ["PredictOptions", "Settings", "build_model", "evaluate", "export", "predict", "train"]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
+
 
 _SHOWN = 2
 
@@ -88,7 +89,7 @@ def show(sentences: Noisy, vocabulary: Vocabulary, trainer: sw.Trainer) -> None:
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     test = noisy(run, parts_of(run).to_score())
-    trainer, batches = sw.Trainer(run.load(build_model(run)), objective_for(run.settings)), batches_of(run, test)
+    trainer, batches = run.evaluator(run.load(build_model(run)), objective_for(run.settings)), batches_of(run, test)
     queries, corrupted = trainer.predict(batches, lambda model, batch: (model(batch[0]), list(batch[0])))
     _, by_embedding = nearest(queries, embed(trainer, test.sentences))
     by_words = nearest_by_words(corrupted, test.sentences, len(run.facts["vocabulary"]))
@@ -120,7 +121,7 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     given = with_text(lines)
     sentences = encoded(given, vocabulary, words)
     tell_unknown(given, vocabulary, words)
-    trainer = sw.Trainer(run.load(build_model(run)))
+    trainer = run.evaluator(run.load(build_model(run)))
     if array_file:
         if len(given) < len(lines):
             print(f"blank lines get no row, so {len(lines):,} lines give {len(given):,} rows", file=sys.stderr)

@@ -1,13 +1,13 @@
 """The autoencoder's settings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import samplewise as sw
 from samplewise.recipes._shared.sentences.lines import LineOptions
-from samplewise.recipes._shared.sentences.settings import SentenceSettings
+from samplewise.recipes._shared.sentences.settings import SentenceFacts, SentenceSettings
 
 _EDITOR = {"optimizer": "adamw", "lr": 6e-3, "width": 128, "schedule": "12 epochs"}
 
@@ -30,12 +30,11 @@ class Settings(SentenceSettings):
     sample_every: str = "500 steps"
     """How often to print the input, target and output of two validation sentences."""
     lr: float = 4e-3
-    """The peak learning rate."""
     schedule: str = "4 epochs"
     """The length of the run, over which the learning rate falls linearly to 0."""
     text_column: str | None = None
     """A table's column of text, by header or number from 1, or 0 for whole lines. By default, the one called text."""
-    model: Literal["sum", "final-state", "editor"] = field(default="sum", kw_only=True)
+    model: Literal["sum", "final-state", "editor"] = "sum"
     """'sum' and 'final-state' are GRUs, named for how they embed. 'editor' restores sentences far better."""
 
     def other_defaults(self) -> Mapping[str, Any]:
@@ -58,3 +57,8 @@ class PredictOptions(LineOptions):
     """A text file in which to find each sentence's nearest."""
     top: int = 3
     """How many of the nearest to list."""
+
+
+class Facts(SentenceFacts):
+    vocabulary: list[str]
+    reads_tables: bool

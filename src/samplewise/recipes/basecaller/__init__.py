@@ -1,8 +1,220 @@
 """A nanopore basecaller: a CTC or CRF network that turns raw current into bases."""
 
-from samplewise.recipes.basecaller.commands import evaluate, export, predict
-from samplewise.recipes.basecaller.network import build_model
-from samplewise.recipes.basecaller.settings import PredictOptions, Settings
-from samplewise.recipes.basecaller.training import train
+import sys
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+from typing import Any
 
-__all__ = ["PredictOptions", "Settings", "build_model", "evaluate", "export", "predict", "train"]
+import numpy as np
+import torch
+from torch import Tensor
+
+import samplewise as sw
+from samplewise.errors import require, warn
+from samplewise.formats.bad_items import BadItems
+from samplewise.formats.nanopore import layout
+from samplewise.formats.nanopore.bam import writing_bam
+from samplewise.formats.nanopore.bonito import Chunks
+from samplewise.formats.nanopore.chemistry import UNKNOWN, Chemistry, chemistry_of
+from samplewise.formats.nanopore.mapped import MappedRead
+from samplewise.formats.nanopore.model_json import read_model_json
+from samplewise.formats.nanopore.sequences import FASTA_SUFFIXES, read_fasta, record, spell
+from samplewise.formats.nanopore.signals import SUFFIXES, Read, check_readable, read_signals
+from samplewise.formats.paths import expand, files_under
+from samplewise.formats.summary import note, say_read
+from samplewise.recipes._shared.baselines import if_possible
+from samplewise.recipes._shared.ctc import ctc_loss
+from samplewise.recipes._shared.learners import build_learner
+from samplewise.recipes.basecaller import crf
+from samplewise.recipes.basecaller.calling import Call, Caller
+from samplewise.recipes.basecaller.crf import STATE_BASES
+from samplewise.recipes.basecaller.decoding import greedy
+from samplewise.recipes.basecaller.learners import build_learners
+from samplewise.recipes.basecaller.model import CrfNetwork, Network, build_model
+from samplewise.recipes.basecaller.muon import Muon
+from samplewise.recipes.basecaller.parts import (
+    chemistries_in,
+    chemistries_of,
+    count_misfits,
+    data_of,
+    fingerprint,
+    fit_their_frames,
+    simulation,
+    summary_of,
+    window_of,
+)
+from samplewise.recipes.basecaller.pictures import plot_calls
+from samplewise.recipes.basecaller.progress import CallingProgress
+from samplewise.recipes.basecaller.reads import (
+    SOME_PASSED_OVER,
+    baseline_identity,
+    checked,
+    format_of,
+    open_writer,
+    scored_reads,
+)
+from samplewise.recipes.basecaller.scoring import Identities, edit_distance, identity
+from samplewise.recipes.basecaller.settings import SIMULATED, Facts, PredictOptions, Settings
+from samplewise.recipes.basecaller.simulator import Mixture, Simulator
+from samplewise.recipes.basecaller.windows import Batch, Pad, frames_needed, windows_of
+
+__all__ = [
+    "FASTA_SUFFIXES",
+    "SIMULATED",
+    "UNKNOWN",
+    "BadItems",
+    "Call",
+    "Chemistry",
+    "Facts",
+    "MappedRead",
+    "Muon",
+    "PredictOptions",
+    "Settings",
+    "Simulator",
+    "build_learner",
+    "chemistry_of",
+    "evaluate",
+    "export",
+    "files_under",
+    "frames_needed",
+    "identity",
+    "if_possible",
+    "note",
+    "predict",
+    "read_fasta",
+    "record",
+    "train",
+    "writing_bam",
+]
+
+
+def focal(loss: Tensor, gamma: float) -> Tensor:
+    """Return (1 - exp(-loss))^gamma * loss. The floor keeps the gradient finite at a loss of 0, for gamma below 1."""
+    return (-torch.expm1(-loss)).clamp_min(1e-12) ** gamma * loss if gamma else loss
+
+
+def objective(model: Network, batch: Batch, *, gamma: float = 0.0) -> dict[str, Any]:
+    """A window whose bases need more frames than it has is left out of the loss, and counted."""
+    scores, is_crf = model(batch.signal), isinstance(model, CrfNetwork)
+    frames = -(-batch.samples // model.stride)
+    fits = fit_their_frames(batch.bases, batch.lengths, frames, is_crf=is_crf)
+    if is_crf:
+        losses = crf.loss(scores, frames, batch.bases, batch.lengths)
+    else:
+        losses = ctc_loss(scores, batch.bases, frames, batch.lengths * fits, reduction="none")
+    values = {"loss": sw.mean(focal(losses, gamma), mask=fits), "left_out": ~fits}
+    if not model.training:
+        scores = scores.detach()
+        paths = crf.best_calls(crf.within(scores, frames))[0].cpu().numpy() if is_crf else greedy(scores.cpu().numpy())
+        rows = zip(paths, frames.tolist(), batch.bases.cpu().numpy(), batch.lengths.tolist(), strict=True)
+        edits = [edit_distance(path[:end][path[:end] > 0], bases[:length]) for path, end, bases, length in rows]
+        values["edit_distance"] = losses.new_tensor(edits) / batch.lengths.clamp_min(1)
+    return values
+
+
+def train(run: sw.Run[Any]) -> None:
+    settings = run.settings
+    require("edlib", extra="nanopore")
+    parts = layout.read_parts(data_of(settings), settings.validation, settings.labelling())
+    chemistries = chemistries_in(settings, parts.train) or chemistries_of(run)
+    run.facts["chemistries"] = [list(each) for each in chemistries]
+    window, valid_window = (window_of(part, settings) for part in (parts.train, parts.valid))
+    windows = windows_of(parts.train, window, fresh=True)
+    facts = {
+        "train": summary_of(parts.train, parts.source),
+        "validation": summary_of(parts.valid, settings.validation or parts.source),
+        "test": summary_of(parts.test, parts.source) if parts.test else "",
+        "test reads": str(layout.references_of(settings.data) or ""),
+        "signal": "as normalised in the chunks"
+        if isinstance(parts.train, Chunks)
+        else "normalised by each read's median and MAD",
+        "chemistry": "; ".join(map(str, chemistries)) or "unknown, so calling cannot check it; give --flow-cell",
+        "windows": count_misfits(parts.train, window, settings.stride, is_crf=settings.head == "crf"),
+    }
+    run.remember(train=fingerprint(parts.train), valid=fingerprint(parts.valid))
+    if "model_json" in run.given and settings.model_json is not None:
+        run.remember(model_json=read_model_json(settings.model_json))
+
+    share, simulator = simulation(settings, parts, window)
+    run.remember(simulated=share, simulator=simulator and simulator.fingerprint)
+    if simulator is not None:
+        windows = Mixture(windows, simulator, share)
+        genome = simulator.genome
+        facts["simulator"] = (
+            f"simulating {share:.0%} of the windows from {genome.usable:,} bases of genome, "
+            f"leaving out {genome.left_out:,} around what the held-out reads cover"
+        )
+    say_read(settings.data, facts)
+
+    model = build_model(run)
+    trainer = run.trainer(model, partial(objective, gamma=settings.focal_gamma), build_learners(model, settings))
+    run.fit(
+        trainer,
+        run.batches(windows, collate=Pad(window)),
+        until=settings.schedule,
+        validation=run.batches(windows_of(parts.valid, valid_window, fresh=False), collate=Pad(valid_window)),
+        best="min edit_distance",
+    )
+
+
+def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
+    truths, reads, rivals = scored_reads(run.settings)
+    scores, shown, scored = Identities(), None, {}
+    for call in Caller(run.load(build_model(run)), run.settings.beam).calls(checked(reads, run)):
+        scores.add(call.bases, call.qualities, truths[call.read.id])
+        shown, scored[call.read.id] = shown or call, truths[call.read.id]
+    if run.workers.is_leader and shown is not None:
+        try:
+            plot_calls(run.folder / "pictures" / f"{run.settings.split}_calls.png", shown, scores, rna=run.settings.rna)
+        except OSError as error:
+            warn(f"the picture of the calls cannot be saved ({error})")
+    return scores.metrics() | {"baseline_identity": baseline_identity(run.settings, scored, rivals)}
+
+
+def predict(run: sw.Run[Settings], options: PredictOptions) -> int:
+    files = expand(options.inputs, SUFFIXES, "reads")
+    for path in files:
+        check_readable(path)
+    rna = options.rna or run.settings.rna
+    form = format_of(options)
+    caller = Caller(run.load(build_model(run)), options.beam, options.window, options.overlap, options.batch)
+    damaged = unexpected_rna = 0
+
+    def pass_over(error: sw.UserError) -> None:
+        nonlocal damaged
+        damaged += 1
+        print(f"passed over: {error}", file=sys.stderr)
+
+    def reads() -> Iterator[Read]:
+        for path in files:
+            yield from read_signals(path, pass_over)
+            progress.count_file()
+
+    with open_writer(options.out, form, caller.model.stride, rna=rna) as write, CallingProgress(len(files)) as progress:
+        for call in caller.calls(checked(reads(), run)):
+            write(call)
+            unexpected_rna += call.read.is_rna and not rna
+            progress.count_read(len(call.read.signal))
+    print(f"called {progress}" + (f"; damaged files or reads: {damaged}" if damaged else ""), file=sys.stderr)
+    if unexpected_rna:
+        warn(f"{unexpected_rna} reads are marked as RNA, but were called as DNA; use a model trained with --rna")
+    return SOME_PASSED_OVER if damaged and not run.settings.skip_bad else 0
+
+
+def export(run: sw.Run[Settings]) -> sw.Export:
+    model, rna = run.load(build_model(run)), run.settings.rna
+    if run.settings.head == "crf":
+        output, labels = (
+            "scores",
+            ["".join(each) for each in product("ACGU" if rna else "ACGT", repeat=STATE_BASES + 1)],
+        )
+    else:
+        output, labels = "log_posteriors", ["<blank>", *spell(np.arange(1, 5), rna=rna)]
+    return sw.Export(
+        model,
+        inputs={"signal": torch.randn(2, 48 * model.stride)},
+        outputs=[output],
+        dynamic={"signal": {0: "batch", 1: "samples"}},
+        documents={"labels.txt": "\n".join([*labels, ""])},
+    )

@@ -11,7 +11,7 @@ import torch
 from samplewise.formats.nanopore.signals import Read
 from samplewise.recipes.basecaller import crf
 from samplewise.recipes.basecaller.decoding import decode, phred, qualities
-from samplewise.recipes.basecaller.network import CLASSES, CrfNetwork, Network
+from samplewise.recipes.basecaller.model import CLASSES, CrfNetwork, Network
 from samplewise.recipes.basecaller.windows import normalise
 
 _FRAMES_PER_SEARCH = 100_000

@@ -7,7 +7,7 @@ import numpy as np
 from samplewise.errors import require
 from samplewise.formats.nanopore.sequences import spell
 from samplewise.recipes.basecaller.calling import Call
-from samplewise.recipes.basecaller.scoring import Scores
+from samplewise.recipes.basecaller.scoring import Identities
 from samplewise.recipes.basecaller.windows import normalise
 
 _SAMPLES_SHOWN = 400
@@ -15,7 +15,7 @@ _FEWEST_BASES = 30
 _COLOURS = ("", "tab:green", "tab:blue", "tab:orange", "tab:red")
 
 
-def plot_calls(path: Path, call: Call, scores: Scores, *, rna: bool) -> None:
+def plot_calls(path: Path, call: Call, scores: Identities, *, rna: bool) -> None:
     figure = require("matplotlib.figure", extra="nanopore").Figure(figsize=(10, 3.1), layout="constrained")
     trace, calibration = figure.subplots(1, 2, width_ratios=(2.6, 1))
 

@@ -9,7 +9,7 @@ from rich import console, progress
 _LINE_SECONDS = 10.0
 
 
-class Progress:
+class CallingProgress:
     """The bar counts files, since the reads in them are not known until they are opened."""
 
     def __init__(self, files: int) -> None:

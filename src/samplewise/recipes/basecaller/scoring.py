@@ -36,7 +36,7 @@ def identity(called: np.ndarray, truth: np.ndarray) -> float:
 
 
 @dataclass
-class Scores:
+class Identities:
     identities: list[float] = field(default_factory=list)
     columns: dict[str, int] = field(default_factory=lambda: dict.fromkeys("=XID", 0))
     bases: np.ndarray = field(default_factory=lambda: np.zeros(_QUALITIES))

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NotRequired, TypedDict
 
 import samplewise as sw
 from samplewise.formats.nanopore.mapped import Labelling
 from samplewise.formats.nanopore.model_json import read_model_json
 from samplewise.recipes._shared.learners import RATES, OptimizerName
+from samplewise.recipes._shared.settings import AUTO, RecipeSettings
 
 _PRESETS: dict[str | None, dict[str, Any]] = {
     "fast": {
@@ -47,6 +48,7 @@ _RATES = RATES | {
     "sgd": 1e-3,
     "momentum": 1e-4,
 }
+_JSON_NAMES = {"cell": "model"}
 _FROM_JSON = ("model", "layers", "width", "optimizer", "focal_gamma")
 SIMULATED = 0.85
 _BEAM = 5
@@ -54,13 +56,13 @@ _WIDEST_BEAM = 128
 
 
 @dataclass(frozen=True)
-class Settings(sw.StandardSettings):
+class Settings(RecipeSettings):
     """Train a nanopore basecaller. --data holds POD5 and a mapped BAM, or Bonito's or Chiron's files.
 
     Many defaults follow from --preset.
     """
 
-    may_change = ("beam", "split", "flow_cell", "sample_rate")
+    may_change = ("beam", "flow_cell", "sample_rate")
     old_names: ClassVar = {"cell": "model", "clip": "max_grad_norm"}
 
     validation: Path | None = None
@@ -89,13 +91,13 @@ class Settings(sw.StandardSettings):
     """Weigh each window's loss L by (1 - exp(-L))^gamma. 0 leaves it as it is."""
     optimizer: Literal["muon", OptimizerName] | None = None
     """The optimizer. Muon leaves the biases and the outer layers to Adam. Momentum is Nesterov's here, at 0.9."""
-    lr: float | None = None
+    lr: float | None = None  # type: ignore[assignment]
     """The peak learning rate. By default, one that suits the optimizer."""
     max_grad_norm: float | None = None
     """Gradient clipping: the largest norm. By default 50, and for Chiron's preset no limit."""
     clip_by: Literal["global", "tensor"] = "global"
     """Clip the norm of the whole gradient, or that of each tensor, as Chiron does."""
-    schedule: str | None = None
+    schedule: str = AUTO
     """The length of the run, and of the learning rate's decay."""
     decay: Literal["linear", "steps"] | None = None
     """The learning rate's schedule: a warm-up and a linear decay to 0, or a tenfold drop at each of --drops."""
@@ -111,8 +113,6 @@ class Settings(sw.StandardSettings):
     """How often to validate, as in '500 steps' or '2 epochs'."""
     beam: int = _BEAM
     """The beam width of eval. 1 is greedy."""
-    split: Literal["train", "validation", "test"] = "test"
-    """The reads that eval scores."""
     head: Literal["ctc", "crf"] = "ctc"
     """CTC scores each frame on its own. A CRF scores moves from one 3-mer to the next, as in Bonito."""
     bam: Path | None = None
@@ -132,9 +132,7 @@ class Settings(sw.StandardSettings):
         self._fill({"preset": "fast" if self.model_json is None else "chiron"})
         # A run's saved settings are complete, so it does not need the file again.
         if self.model_json is not None and any(getattr(self, name) is None for name in _FROM_JSON):
-            self._fill(
-                {self.old_names.get(name, name): value for name, value in read_model_json(self.model_json).items()}
-            )
+            self._fill({_JSON_NAMES.get(name, name): value for name, value in read_model_json(self.model_json).items()})
         self._fill(_PRESETS[self.preset])
         if self.preset == "chiron" and self.genome is None and self.pore_model is None:
             self._fill({"simulated": 0.0})
@@ -148,7 +146,6 @@ class Settings(sw.StandardSettings):
         self.check_sizes("max_reads", "sample_rate")
         self.check_range("min_identity", 0, 1)
         _check_beam(self.beam)
-        self.check_spans("schedule")
         if not all(0 < share < 1 for share in self.drops):
             raise sw.UserError(f"--drops={self.drops} is out of range; give shares between 0 and 1, as in 0.66 0.83")
         if self.simulated is not None and not 0 <= self.simulated <= 1:
@@ -161,7 +158,7 @@ class Settings(sw.StandardSettings):
 
     def _fill(self, defaults: dict[str, Any]) -> None:
         for name, value in defaults.items():
-            if getattr(self, name) is None:
+            if getattr(self, name) in (None, AUTO):
                 object.__setattr__(self, name, value)
 
 
@@ -197,3 +194,13 @@ class PredictOptions(sw.StandardPredictOptions):
 def _check_beam(beam: int) -> None:
     if not 1 <= beam <= _WIDEST_BEAM:
         raise sw.UserError(f"--beam={beam} is out of range; give a width from 1 to {_WIDEST_BEAM}")
+
+
+class Facts(TypedDict):
+    train: str
+    valid: str
+    """Each split's size and checksum."""
+    chemistries: list[list[Any]]
+    simulated: float
+    simulator: str | None
+    model_json: NotRequired[dict[str, Any]]

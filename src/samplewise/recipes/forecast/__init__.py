@@ -1,9 +1,7 @@
 """A ConvLSTM that forecasts the next frames of a satellite series, and learns nothing from cloud."""
 
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
 
 import torch
 
@@ -26,24 +24,11 @@ from samplewise.recipes.forecast.scene import (
     stored_calendar,
 )
 from samplewise.recipes.forecast.scores import comparison, objective
-from samplewise.recipes.forecast.settings import Settings
+from samplewise.recipes.forecast.settings import Facts, PredictOptions, Settings
 from samplewise.recipes.forecast.timeline import calendar_of, frame_at, split_of
 from samplewise.recipes.forecast.windows import Windows, firsts_within
 
-__all__ = ["PredictOptions", "Settings", "build_model", "evaluate", "export", "predict", "train"]
-
-
-@dataclass(frozen=True)
-class PredictOptions(sw.StandardPredictOptions):
-    """Write forecasts, the loss of each window and a picture into the folder --out; by default, RUN/predictions."""
-
-    inputs_are: ClassVar[str] = "A series of the training scene. By default, the one that the run was trained on."
-
-    start: str | None = None
-    """The first date or frame number to forecast, or 'next' for only what follows the series.
-    By default, the start of the test split, or as early as can be if a series is named."""
-    first_frame: int | None = None
-    """For a series with --period and no dates: the number that its first frame has in the training series."""
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 
 def train(run: sw.Run[Settings]) -> None:
@@ -54,8 +39,7 @@ def train(run: sw.Run[Settings]) -> None:
     check_usable(series, validation_start, test_start, "validation")
     calendar = calendar_of(series, validation_start, test_start, settings.period)
     labels = calendar.labels_of(series)
-    if not run.facts:  # a run that began without these inputs goes on without
-        run.remember(context=True)
+    run.remember(context=run.facts.get("context", True))
     remember_scene(run, series, calendar, validation_start, test_start)
     say_what_was_read(series, labels, validation_start, test_start)
 
@@ -111,7 +95,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
                 model.climate, fitted, model.smoothing
             )
     windows = Windows(series.frames, seasons, firsts, settings)
-    metrics = sw.Trainer(model, partial(comparison, regressions=regressions)).evaluate(sw.Batches(windows, 1))
+    metrics = run.evaluator(model, partial(comparison, regressions=regressions)).evaluate(sw.Batches(windows, 1))
     baseline = strongest({name: {"rmse": metrics.pop(name)} for name in regressions}, lower=["rmse"])
     return {name: metrics[name] for name in ("loss", "rmse")} | baseline | metrics
 
@@ -152,7 +136,7 @@ def export(run: sw.Run[Settings]) -> sw.Export:
 
 def build_model(run: sw.Run[Settings]) -> Forecaster:
     climate = Climate(run.facts["seasons"], *run.facts["shape"])
-    return Forecaster(run.settings, climate, context=run.facts.get("context", False))
+    return Forecaster(run.settings, climate, context=run.facts["context"])
 
 
 def _given(data: Path | None) -> Path:

@@ -8,14 +8,14 @@ import numpy as np
 import samplewise as sw
 from samplewise.errors import warn
 from samplewise.formats.rasters import Series, read_series
-from samplewise.formats.rasters.grid import ROUNDING, Grid, from_tiff_tags
+from samplewise.formats.rasters.grid import ROUNDING, Grid
 from samplewise.formats.summary import counted, say_read
 from samplewise.recipes.forecast.settings import Settings
 from samplewise.recipes.forecast.timeline import Calendar
 
 
 def read_scene(run: sw.Run[Settings], source: Path) -> Series:
-    return read_series(source, run.settings.reading(stated_scale=not _is_version_1(run)))
+    return read_series(source, run.settings.reading(stated_scale=run.facts.get("uses_stated_scale", True)))
 
 
 def read_same_scene(run: sw.Run[Settings], source: Path) -> tuple[Series, Calendar]:
@@ -24,17 +24,14 @@ def read_same_scene(run: sw.Run[Settings], source: Path) -> tuple[Series, Calend
     if list(series.frames.shape[2:]) != facts["shape"]:
         size, trained = ("x".join(map(str, shape)) for shape in (series.frames.shape[2:], facts["shape"]))
         raise sw.UserError(f"{source} has frames of {size} pixels, and the run {trained}; give it the training scene")
-    if _is_version_1(run):
-        # A tie point may stand for a pixel's corner or its centre, and these runs did not keep which.
-        grid, slack = from_tiff_tags(facts["grid"]), 0.5 + ROUNDING
-    else:
-        grid, slack = Grid(tuple(facts["transform"])), ROUNDING
-        if series.scale_is == "the default" and series.scaling != (1, 0) and list(series.scaling) != facts["scaling"]:
-            scale, offset = facts["scaling"]
-            warn(
-                f"{source} states no scale, so its integers are multiplied by {series.scaling[0]:g}, where the "
-                f"training series had the scale {scale:g} and the offset {offset:g}; check that the units agree"
-            )
+    grid, slack = Grid(tuple(facts["transform"])), facts["slack"] + ROUNDING
+    has_guessed = series.scale_is == "the default" and series.scaling != (1, 0)
+    if has_guessed and facts["scaling"] not in (None, list(series.scaling)):
+        scale, offset = facts["scaling"]
+        warn(
+            f"{source} states no scale, so its integers are multiplied by {series.scaling[0]:g}, where the "
+            f"training series had the scale {scale:g} and the offset {offset:g}; check that the units agree"
+        )
     if series.grid and not grid.fits(series.grid, facts["shape"], slack):
         raise sw.UserError(f"{source} lies elsewhere on the map than the training scene; train on it in a new run")
     calendar = stored_calendar(run)
@@ -54,10 +51,9 @@ def remember_scene(run: sw.Run[Settings], series: Series, calendar: Calendar, va
         has_quality=series.has_quality,
         checksum=zlib.crc32(series.frames[:test].data),
     )
-    if not _is_version_1(run):
-        # The same frames may come back as a stack, scaled already and with no place on the map.
-        run.facts.setdefault("transform", list(series.grid.transform if series.grid else ()))
-        run.facts.setdefault("scaling", list(series.scaling))
+    if "transform" not in run.facts:  # the same frames may come back as a stack, scaled and with no place on the map
+        run.remember(transform=series.grid.transform if series.grid else (), slack=0.0)
+        run.remember(scaling=series.scaling, uses_stated_scale=True)
 
 
 def say_what_was_read(series: Series, labels: list[str], validation: int, test: int) -> None:
@@ -93,8 +89,3 @@ def check_usable(series: Series, start: int, stop: int, part: str) -> None:
             f"{series.source}: no pixel of the {part} split has a weight above 0; "
             "check the quality layer, --quality-weights, --quality-bits and --nodata"
         )
-
-
-def _is_version_1(run: sw.Run[Settings]) -> bool:
-    """Such a run learned its values without the scale and offset that its files state, and goes on without them."""
-    return "grid" in run.facts

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from typing import ClassVar, TypedDict
 
 import samplewise as sw
 from samplewise.formats.rasters import Reading
@@ -31,9 +31,7 @@ class Settings(LearnerSettings):
     crop_size: int = 20
     """Training windows are cut at random to this many pixels a side. Validation and forecasts use whole frames."""
     lr: float = 5e-3
-    """The peak learning rate."""
     schedule: str = "10 epochs"
-    """The length of the run, and of the learning rate's cosine decay."""
     validate_every: str = "2 epochs"
     """How often to validate, as in '500 steps' or '2 epochs'."""
     validation_from: str | None = None
@@ -65,9 +63,7 @@ class Settings(LearnerSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_sizes("steps_in", "steps_out", "channels", "kernel", "crop_size", "period")
-        self.check_range("lr", 0)
         self.check_range("dropout", 0, 1)
-        self.check_spans("schedule")
         if not self.channels:
             raise sw.UserError("--channels is empty; give a number for each layer, as in --channels 16 16")
         if self.kernel % 2 == 0:
@@ -85,3 +81,34 @@ class Settings(LearnerSettings):
     def reading(self, *, stated_scale: bool = True) -> Reading:
         own = {field.name: getattr(self, field.name) for field in fields(Reading) if field.name != "stated_scale"}
         return Reading(**own, stated_scale=stated_scale)
+
+
+@dataclass(frozen=True)
+class PredictOptions(sw.StandardPredictOptions):
+    """Write forecasts, the loss of each window and a picture into the folder --out; by default, RUN/predictions."""
+
+    inputs_are: ClassVar[str] = "A series of the training scene. By default, the one that the run was trained on."
+
+    start: str | None = None
+    """The first date or frame number to forecast, or 'next' for only what follows the series.
+    By default, the start of the test split, or as early as can be if a series is named."""
+    first_frame: int | None = None
+    """For a series with --period and no dates: the number that its first frame has in the training series."""
+
+
+class Facts(TypedDict):
+    shape: list[int]
+    seasons: int
+    dates: list[str] | None
+    period: int | None
+    validation_from: str
+    test_from: str
+    has_quality: bool
+    checksum: int
+    context: bool
+    """Whether the network sees smoothed and regional inputs."""
+    transform: list[float]
+    slack: float
+    """By how many pixels the place on the map may be off."""
+    scaling: list[float] | None
+    uses_stated_scale: bool

@@ -1,8 +1,6 @@
 """A generative adversarial network: the discriminator and the generator are two phases of one trainer."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -24,86 +22,29 @@ from samplewise.recipes._shared.images import (
 )
 from samplewise.recipes._shared.learners import RATES, LearnerSettings, OptimizerName, build_learner
 from samplewise.recipes._shared.pixel_models import gaussian_samples
-from samplewise.recipes.gan import networks
-from samplewise.recipes.gan.networks import Gan
+from samplewise.recipes._shared.settings import AUTO
+from samplewise.recipes.gan import model as networks
+from samplewise.recipes.gan.model import Gan
 from samplewise.recipes.gan.samples import Judge, draw, grid, sliced_distance
+from samplewise.recipes.gan.settings import GRID_SAMPLES, Facts, PredictOptions, Settings
+
+__all__ = [
+    "Facts",
+    "LearnerSettings",
+    "OptimizerName",
+    "PredictOptions",
+    "Settings",
+    "evaluate",
+    "export",
+    "predict",
+    "train",
+]
 
 DEFAULT_LENGTH = "5000 steps"
 DEFAULT_RATES = RATES | {"adam": 5e-4, "adamw": 5e-4, "fsadagrad": 1e-4, "cntk-adam": 5e-4}
-CNTK_TUTORIAL = {
-    "model": "shallow",
-    "noise": 100,
-    "width": 128,
-    "optimizer": "fsadagrad",
-    "lr": 5e-5,
-    "batch": 1024,
-    "discriminator_updates": 2,
-    "schedule": "40000 steps",
-}
 _TUTORIAL_MOMENTUM_SAMPLES = 700
-GRID_SAMPLES = 100
 PROGRESS_SAMPLES = 2000
 MOST_COMPARED = 50_000
-
-
-@dataclass(frozen=True)
-class Settings(LearnerSettings):
-    """Generate images. --data is a folder of IDX files, a .npz file or a folder of pictures; by default, 8x8 digits."""
-
-    may_change = ("samples",)
-    old_names: ClassVar = {"hidden": "width", "form": "model"}
-    presets: ClassVar = {"cntk": CNTK_TUTORIAL}
-    rates: ClassVar = {}
-
-    preset: Literal["cntk"] | None = field(default=None, kw_only=True)
-    """CNTK's basic GAN: one hidden layer of 128 in each network, and FSAdaGrad on batches of 1,024."""
-    validate_every: str = "500 steps"
-    """How often to log a grid of samples, and their scores."""
-    model: Literal["convolutional", "dense", "shallow"] = "convolutional"
-    """The kind of both networks."""
-    noise: int = 32
-    """The length of the generator's random input."""
-    width: int = 256
-    """Units in a dense layer. The dense model adds a layer of twice as many."""
-    channels: tuple[int, ...] = (32, 64)
-    """The channels of each convolutional block, from the image inwards. Each block halves the image."""
-    optimizer: OptimizerName = "adam"
-    """The optimizer of both networks."""
-    lr: float | None = None
-    """The learning rate. By default 5e-4 for Adam, 1e-4 per sample for FSAdaGrad, and each other optimizer's own."""
-    discriminator_updates: int = 1
-    """Updates of the discriminator on each batch, before the generator's one."""
-    average: str = "10k examples"
-    """The half-life of the moving average (EMA) of the weights, from which samples are drawn."""
-    image_size: int | None = None
-    """Picture files are resized to this square. By default, to the first one's size, at most 64."""
-    classifier: Path | None = None
-    """A trained run of the image recipe. It adds the scores smallest_class_share and confidence."""
-    samples: int = 10_000
-    """How many images eval draws and scores."""
-    schedule: str | None = None
-    """The length of the run, over which the learning rate falls to 0, except under CNTK's optimizers.
-    By default 5000 steps, at a constant learning rate."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check_sizes("noise", "width", "channels", "discriminator_updates", "image_size", "samples")
-        self.check_range("lr", 0)
-        self.check_spans("average", "schedule")
-        if not self.channels:
-            raise sw.UserError("--channels is empty; give one number or more, or use --model dense")
-
-
-@dataclass(frozen=True)
-class PredictOptions(sw.StandardPredictOptions):
-    """Draw images, and write them as one grid to --out: by default, samples.png."""
-
-    inputs_are = "A GAN takes no input."
-
-    count: int = GRID_SAMPLES
-    """How many images to draw."""
-    seed: int = 0
-    """Another seed gives other images."""
 
 
 def discriminator_loss(model: Gan, pixels: Tensor) -> dict[str, Tensor]:
@@ -173,7 +114,12 @@ def train(run: sw.Run[Settings]) -> None:
     ]
     trainer = run.trainer(model, phases=phases, average=settings.average)
     # The losses of a game do not rank its checkpoints, so there is no validation, and the newest weights count.
-    run.fit(trainer, run.batches(Fetched(training)), until=settings.schedule or DEFAULT_LENGTH, callbacks=[samples])
+    run.fit(
+        trainer,
+        run.batches(Fetched(training)),
+        until=DEFAULT_LENGTH if settings.schedule == AUTO else settings.schedule,
+        callbacks=[samples],
+    )
 
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
@@ -182,7 +128,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     images = scored_images(run, given, None)
     model = run.load(build_model(run))
     phases = [sw.Phase("discriminator", discriminator_loss, ()), sw.Phase("generator", generator_loss, ())]
-    losses = sw.Trainer(model, phases=phases).evaluate(sw.Batches(Fetched(images), EVALUATION_BATCH))
+    losses = run.evaluator(model, phases=phases).evaluate(sw.Batches(Fetched(images), EVALUATION_BATCH))
     samples = draw(model, run.settings.samples, run.settings.seed)
     compared = np.sort(np.random.RandomState(0).permutation(len(images))[:MOST_COMPARED])
     real = model.centred(torch.from_numpy(images.pixels(compared)))
@@ -245,7 +191,7 @@ def learner_for(network: nn.Module, settings: Settings) -> sw.Learner:
         settings.optimizer,
         network.parameters(),
         peak=rate,
-        lr=sw.linear(rate, over=settings.schedule) if settings.schedule else None,
+        lr=None if settings.schedule == AUTO else sw.linear(rate, over=settings.schedule),
         adam={"betas": (0.5, 0.999)},
         cntk_options={"momentum": momentum},
     )

@@ -13,7 +13,7 @@ import samplewise as sw
 from samplewise.formats.text import read_text
 from samplewise.recipes import image
 from samplewise.recipes._shared.images import EVALUATION_BATCH
-from samplewise.recipes.gan.networks import Gan
+from samplewise.recipes.gan.model import Gan
 
 _DIRECTIONS = 256
 

@@ -19,9 +19,9 @@ from samplewise.recipes._shared.image_backbone import ImageBackbone, build_learn
 from samplewise.recipes.group_activity.baseline import forest_accuracies
 from samplewise.recipes.group_activity.deployed import export_of
 from samplewise.recipes.group_activity.examples import Examples, Training, collate
-from samplewise.recipes.group_activity.network import Batch, GroupNetwork, PretrainedCrops, crop_network
+from samplewise.recipes.group_activity.model import Batch, GroupNetwork, PretrainedCrops, crop_network
 from samplewise.recipes.group_activity.outputs import Label, Prediction, write_predictions
-from samplewise.recipes.group_activity.settings import PredictOptions, Settings
+from samplewise.recipes.group_activity.settings import Facts, PredictOptions, Settings
 from samplewise.recipes.group_activity.splits import (
     LAYOUTS,
     assign_parts,
@@ -31,7 +31,8 @@ from samplewise.recipes.group_activity.splits import (
     last_clips,
 )
 
-__all__ = ["PredictOptions", "Settings", "build_model", "evaluate", "export", "predict", "train"]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
+
 
 EVALUATION_BATCH = 32
 
@@ -122,7 +123,7 @@ def train(run: sw.Run[Settings]) -> None:
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     settings = run.settings
     examples = examples_to_test(run) if settings.split == "test" else stored_examples(run, settings.split)
-    trainer = sw.Trainer(run.load(build_model(run)), objective_with(settings.person_weight))
+    trainer = run.evaluator(run.load(build_model(run)), objective_with(settings.person_weight))
     if settings.confusion is not None:
         actual, predicted = outcomes(run, trainer, examples)
         if run.workers.is_leader:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 import samplewise as sw
 from samplewise.formats.video.scenes import Layout
-from samplewise.recipes.group_activity.network import GroupNetwork
+from samplewise.recipes.group_activity.model import GroupNetwork
 
 
 class Deployed(nn.Module):

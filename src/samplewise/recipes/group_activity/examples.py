@@ -9,7 +9,7 @@ import torch
 from samplewise.errors import UserError, require
 from samplewise.formats.image.images import read_image
 from samplewise.formats.video.scenes import UNKNOWN, Layout, Scenes
-from samplewise.recipes.group_activity.network import Batch
+from samplewise.recipes.group_activity.model import Batch
 
 # The spread of the logarithm of a clip's stretch: of the whole scene's width, and of the boxes' widths.
 _STRETCH = 0.15

@@ -1,8 +1,8 @@
 """The settings of `group-activity`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, NotRequired, TypedDict
 
 import samplewise as sw
 from samplewise.recipes._shared.image_backbone import BackboneSettings
@@ -16,7 +16,7 @@ class Settings(BackboneSettings):
     may_change = ("loaders", "test_videos")
     old_names: ClassVar = {"hidden": "width"}
 
-    optimizer: OptimizerName = field(default="adamw", kw_only=True)
+    optimizer: OptimizerName = "adamw"
     """The optimizer. Each has its own default --lr. For CNTK's optimizers, --lr is per sample and constant."""
     batch: int = 32
     """Clips per optimizer step, over all workers."""
@@ -31,11 +31,9 @@ class Settings(BackboneSettings):
     person_weight: float = 1.0
     """The loss is the mean over clips plus this times the mean over people."""
     lr: float = 6e-3
-    """The peak learning rate."""
     weight_decay: float = 1.0
     """AdamW's weight decay."""
     schedule: str = "5 epochs"
-    """The length of the run, and of the learning rate's cosine decay."""
     balance: bool = True
     """Draw each activity equally often in training, and long videos no more often than short ones."""
     augment: bool = True
@@ -64,7 +62,6 @@ class Settings(BackboneSettings):
             self.check_range(name, 0)
         for name in ("dropout", "validation_share"):
             self.check_range(name, 0, 1)
-        self.check_spans("schedule")
         if self.backbone and self.pixels == "off":
             raise sw.UserError("--backbone reads pictures, and --pixels off hides them; leave out one")
         if not self.channels:
@@ -76,3 +73,14 @@ class PredictOptions(sw.StandardPredictOptions):
     """Write groups.csv, people.csv and the labelled frames into the folder --out: by default, predictions."""
 
     inputs_are = "Data set folders, annotation files, or folders of a match or a clip. By default, the test videos."
+
+
+class Facts(TypedDict):
+    layout: str
+    window: list[int]
+    pixels: bool
+    training_videos: list[str]
+    validation_videos: list[str]
+    clips: int
+    checksum: int
+    backbone: NotRequired[dict[str, Any]]

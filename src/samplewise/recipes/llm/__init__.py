@@ -18,10 +18,10 @@ from samplewise.recipes.llm.model import (
     starting_model,
     window_length,
 )
-from samplewise.recipes.llm.settings import Settings
+from samplewise.recipes.llm.settings import Facts, Settings
 from samplewise.recipes.llm.sources import batches_of, scored_parts, training_parts
 
-__all__ = ["PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 
 def train(run: sw.Run[Settings]) -> None:
@@ -53,7 +53,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     parts, model = scored_parts(run, cache), starting_model(run, config)
     if settings.init_from is not None:
         sw.load_weights(model, settings.init_from, strict=False)
-    trainer = sw.Trainer(model, objective, precision=settings.precision, shard=settings.shard)
+    trainer = run.evaluator(model, objective)
     batches = batches_of(run, parts, cache.length, separate=_separates(run, trainer))
     baseline = trainer.evaluate(batches)
     sw.load_weights(model, run.folder)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NotRequired, TypedDict
 
 import samplewise as sw
 from samplewise.recipes._shared.hub import resolved
@@ -48,7 +49,7 @@ class Settings(AdamWSettings):
     """With no test file, this share of a source, from its end, is kept for `eval`."""
     cache: Path | None = None
     """The folder for tokenized data. By default, samplewise/tokens in your cache folder."""
-    lr: float | None = None
+    lr: float | None = None  # type: ignore[assignment]
     """The peak learning rate. For AdamW, by default 5e-5, or 1e-3 with --lora, or 6e-4 with --from-scratch."""
     weight_decay: float = 0.01
     """AdamW's weight decay. Biases and norm layers have none."""
@@ -66,7 +67,6 @@ class Settings(AdamWSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_sizes("lora", "max_length")
-        self.check_spans("schedule")
         for name in ("validation_share", "test_share", "dropout"):
             self.check_range(name, 0, 1)
         for name in ("lr", "weight_decay"):
@@ -98,3 +98,11 @@ class Settings(AdamWSettings):
         is_warm = rising(sw.Clock(steps=1, examples=self.batch, epochs=self.batch / windows)) == 1
         peak = self.peak_rate()
         return sw.cosine(peak, over=self.schedule, final=peak / 10, warmup=None if is_warm else self.warmup)
+
+
+class Facts(TypedDict):
+    tokens: list[int]
+    checksums: list[int]
+    """Of each source's training split."""
+    chats: bool
+    starting_weights: NotRequired[int]

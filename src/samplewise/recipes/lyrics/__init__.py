@@ -19,9 +19,10 @@ from samplewise.recipes.lyrics.features import LINE_FEATURES
 from samplewise.recipes.lyrics.model import PeriodicSegmenter, Segmenter
 from samplewise.recipes.lyrics.outputs import PictureAtEnd, predicted_ends, targets_of
 from samplewise.recipes.lyrics.rules import rule_scores
-from samplewise.recipes.lyrics.settings import PredictOptions, Settings
+from samplewise.recipes.lyrics.settings import Facts, PredictOptions, Settings
 
-__all__ = ["PredictOptions", "Settings", "build_model", "evaluate", "export", "predict", "train"]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
+
 
 HELD_OUT_SHARE = 0.1
 
@@ -102,7 +103,7 @@ def _described(chosen: list[Song], is_given: bool) -> str:
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     settings, test = run.settings, held_out_songs(run)
     subsets = subsets_of(test, _given(settings.data), settings.subset)
-    trainer = sw.Trainer(run.load(build_model(run)), objective)
+    trainer = run.evaluator(run.load(build_model(run)), objective)
     rules = rule_scores(test if settings.punctuation else list(map(bare, test)))
     metrics = trainer.evaluate(one_by_one(test, settings)) | strongest(rules) | {"songs": len(test)}
     for subset, chosen in subsets.items():
@@ -158,7 +159,7 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
         with bad.catching():
             plain[source] = songs.read_song(source)
     bad.settle(len(targets))
-    predicted = predicted_ends(sw.Trainer(run.load(build_model(run))), list(plain.values()), run.settings)
+    predicted = predicted_ends(run.evaluator(run.load(build_model(run))), list(plain.values()), run.settings)
     for (source, song), ends in zip(plain.items(), predicted, strict=True):
         text = songs.joined(song.lines(), ends)
         if (target := targets[source]) is None:

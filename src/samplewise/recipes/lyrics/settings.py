@@ -1,7 +1,7 @@
 """The settings of `lyrics`."""
 
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypedDict
 
 import samplewise as sw
 from samplewise.recipes._shared.learners import AdamWSettings
@@ -30,23 +30,19 @@ class Settings(AdamWSettings):
     dropout: float = 0.2
     """The share of the dense layers' units that are dropped in training."""
     lr: float = 3e-3
-    """The peak learning rate."""
     schedule: str = "8 epochs"
-    """The length of the run, and of the learning rate's cosine decay."""
     subset: tuple[str, ...] = ()
     """For eval: score these songs apart too, as in genre=rock, or genre for each. By default has_chorus, if known."""
-    model: Literal["local", "periodic"] = field(default="local", kw_only=True)
+    model: Literal["local", "periodic"] = "local"
     """'periodic' suits regular verse: it also reads the whole song, and half of its training has no punctuation."""
-    punctuation: bool = field(default=True, kw_only=True)
+    punctuation: bool = True
     """--no-punctuation removes the marks at the ends of lines. In eval, that shows how far a model relies on them."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_sizes("channels", "width")
         self.check_range("context", 2)
-        self.check_range("lr", 0)
         self.check_range("dropout", 0, 1)
-        self.check_spans("schedule")
         if not self.similarities:
             raise sw.UserError("--similarities is empty; give one or more of string, rhyme and length")
 
@@ -56,3 +52,9 @@ class PredictOptions(sw.StandardPredictOptions):
     """Print a song with its stanza breaks, or write it to the file --out. For several songs, --out is a folder."""
 
     inputs_are = "Text files of one song each, or folders of them. Blank lines in them are ignored."
+
+
+class Facts(TypedDict):
+    fingerprints: list[int]
+    """Of the training and the validation split."""
+    unsplit: int | None

@@ -1,15 +1,11 @@
 """The policy on its own, for ONNX."""
 
-from contextlib import closing
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-import samplewise as sw
-from samplewise.recipes.ppo.agent import Agent, build_model
-from samplewise.recipes.ppo.environment import Environment, open_environment
-from samplewise.recipes.ppo.settings import Settings
+from samplewise.recipes.ppo.environment import Environment
+from samplewise.recipes.ppo.model import Agent
 
 
 class Policy(nn.Module):
@@ -35,15 +31,3 @@ class Policy(nn.Module):
         actions = self.at_minus_one / 2 * (1 - actions) + self.at_one / 2 * (1 + actions)
         actions = actions.maximum(self.low).minimum(self.high)
         return actions.round() if self.is_whole else actions
-
-
-def export(run: sw.Run[Settings]) -> sw.Export:
-    with closing(open_environment(run)) as environment:
-        agent = run.load(build_model(run))
-        scale = agent.observation_scale
-        return sw.Export(
-            Policy(agent, environment),
-            inputs={"observations": scale.mean + scale.deviation() * torch.randn(16, environment.observation_size)},
-            outputs=["actions"],
-            dynamic={"observations": {0: "batch"}},
-        )

@@ -1,7 +1,6 @@
 """Using a trained agent, which takes its likeliest actions: scores, transcripts and films."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
@@ -11,31 +10,17 @@ import torch
 
 import samplewise as sw
 from samplewise.errors import require
-from samplewise.formats import paths
 from samplewise.formats.arrays import read_npy
 from samplewise.formats.bad_items import BadItems
-from samplewise.formats.tables.writing import write_table
-from samplewise.recipes.ppo.agent import Agent, build_model
-from samplewise.recipes.ppo.environment import Environment, Transition, open_environment
+from samplewise.recipes.ppo.environment import Environment, Transition
+from samplewise.recipes.ppo.model import Agent
 from samplewise.recipes.ppo.settings import PredictOptions, Settings
 
 TEST_SEED = 0
 VALIDATION_SEED = 2**29
 
 
-def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
-    settings = run.settings
-    if settings.split == "train":
-        raise sw.UserError("ppo never plays its training episodes twice; give --split validation or test")
-    seed, episodes = (
-        (TEST_SEED, settings.episodes) if settings.split == "test" else (VALIDATION_SEED, settings.validation_episodes)
-    )
-    with closing(open_environment(run)) as environment:
-        metrics = score(run, run.load(build_model(run)), environment, seed, episodes)
-        return metrics | {"baseline_return": _blind_return(run, environment, range(seed, seed + episodes))}
-
-
-def _blind_return(run: sw.Run[Settings], environment: Environment, seeds: range) -> float:
+def blind_return(run: sw.Run[Settings], environment: Environment, seeds: range) -> float:
     """Return the better mean of two policies that see nothing: random actions, and always the middle or first one."""
     choices, returns = np.array(environment.choices), []
     for seed in seeds[run.workers.rank :: run.workers.count]:
@@ -65,26 +50,7 @@ def score(
 
 def play_out(agent: Agent, environment: Environment) -> Iterator[Transition]:
     while not environment.is_over:
-        yield environment.step(_act(agent, environment.observation))
-
-
-def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
-    with closing(open_environment(run, options.env)) as environment:
-        agent = run.load(build_model(run))
-        if options.inputs:
-            files = paths.expand(options.inputs, {".npy"}, "arrays of observations")
-            actions = [action for rows in _read_observations(files, environment) for action in _act(agent, rows)]
-            native = (list(np.ravel(environment.native(action))) for action in actions)
-            write_table(options.out, _action_names(environment), native, header=False)
-        elif not options.is_film:
-            names, *rows = _transcript(agent, environment, options)
-            if options.out is not None:
-                write_table(options.out, names, rows)
-        elif "rgb_array" not in environment.inner.metadata.get("render_modes", ()):
-            raise sw.UserError(f"{environment.name} has no render mode 'rgb_array' to film; end --out in .csv")
-        else:
-            with closing(open_environment(run, options.env, render_mode="rgb_array")) as filmed:
-                _write_film(agent, filmed, options)
+        yield environment.step(act(agent, environment.observation))
 
 
 def _episodes(environment: Environment, options: PredictOptions) -> Iterator[int]:
@@ -95,19 +61,19 @@ def _episodes(environment: Environment, options: PredictOptions) -> Iterator[int
         print(f"seed {seed}\treturn {environment.total_reward:.6g}\tlength {len(environment.actions)}")
 
 
-def _transcript(agent: Agent, environment: Environment, options: PredictOptions) -> Iterator[list[Any]]:
+def transcript(agent: Agent, environment: Environment, options: PredictOptions) -> Iterator[list[Any]]:
     observation_names = [f"observation{index}" for index in range(environment.observation_size)]
-    yield ["seed", "time", *observation_names, *_action_names(environment), "reward", "terminated", "truncated"]
+    yield ["seed", "time", *observation_names, *action_names(environment), "reward", "terminated", "truncated"]
     for seed in _episodes(environment, options):
         for time, (observation, action, reward, _, *endings) in enumerate(play_out(agent, environment)):
             yield [seed, time, *observation, *np.ravel(environment.native(action)), reward, *map(int, endings)]
 
 
-def _action_names(environment: Environment) -> list[str]:
+def action_names(environment: Environment) -> list[str]:
     return [f"action{index}" for index in range(len(environment.choices))]
 
 
-def _write_film(agent: Agent, environment: Environment, options: PredictOptions) -> None:
+def write_film(agent: Agent, environment: Environment, options: PredictOptions) -> None:
     assert options.out is not None
     pillow, gymnasium = require("PIL.Image", extra="image"), require("gymnasium", extra="control")
     frames = []
@@ -122,7 +88,7 @@ def _write_film(agent: Agent, environment: Environment, options: PredictOptions)
     frames[0].save(options.out, save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
 
 
-def _read_observations(files: list[Path], environment: Environment) -> list[np.ndarray]:
+def read_observations(files: list[Path], environment: Environment) -> list[np.ndarray]:
     """Return each file's rows that are finite. A file that does not fit counts as one row."""
     bad, arrays = BadItems("observations"), []
     for path in files:
@@ -153,6 +119,6 @@ def _box_shape(environment: Environment) -> tuple[int, ...] | None:
 
 
 @torch.no_grad()
-def _act(agent: Agent, observations: np.ndarray) -> np.ndarray:
+def act(agent: Agent, observations: np.ndarray) -> np.ndarray:
     actions: torch.Tensor = agent(torch.from_numpy(observations).to(agent.return_scale.mean.device))
     return actions.cpu().numpy()

@@ -9,8 +9,8 @@ from torch import Tensor
 
 import samplewise as sw
 from samplewise.errors import warn
-from samplewise.recipes.ppo.agent import Agent
 from samplewise.recipes.ppo.environment import Transition, open_environment
+from samplewise.recipes.ppo.model import Agent
 from samplewise.recipes.ppo.settings import Settings
 
 # Test and validation episodes count up from below this, so training never plays one of them.

@@ -1,9 +1,9 @@
 """The flags of `train`, `eval` and `predict`."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypedDict
 
 import samplewise as sw
 from samplewise.formats.tables.writing import check_table_name
@@ -20,7 +20,7 @@ class Settings(LearnerSettings):
         "cntk": {"optimizer": "cntk-adam", "gae_lambda": 1.0, "entropy_weight": 0.01, "max_grad_norm": math.inf}
     }
 
-    preset: Literal["cntk"] | None = field(default=None, kw_only=True)
+    preset: Literal["cntk"] | None = None
     """The training of the CNTK original: its Adam with momenta per sample, observed returns, and no clipped norm."""
     env: str = "CartPole-v1"
     """A Gymnasium id. Write 'module:Name-v0' for one that your own module registers."""
@@ -73,7 +73,6 @@ class Settings(LearnerSettings):
                 raise sw.UserError(f"{flag}={value!r} is out of range; give a number from 0 to 1")
         if self.envs * self.horizon < 2:
             raise sw.UserError("advantages cannot be normalized over one transition; raise --envs or --horizon")
-        self.check_spans("schedule")
 
 
 @dataclass(frozen=True)
@@ -104,3 +103,8 @@ class PredictOptions(sw.StandardPredictOptions):
     @property
     def is_film(self) -> bool:
         return self.out is not None and self.out.suffix.lower() == ".gif" and not self.inputs
+
+
+class Facts(TypedDict):
+    observation_size: int
+    choices: Any

@@ -12,7 +12,7 @@ from samplewise.formats.speech.audio import Audio
 from samplewise.formats.speech.audio_features import Extractor
 from samplewise.formats.speech.transcripts import Spoken
 from samplewise.recipes.transcribe.augmentation import other_spectrogram, other_speed
-from samplewise.recipes.transcribe.network import MEL_BINS
+from samplewise.recipes.transcribe.model import MEL_BINS
 
 SECONDS_AT_ONCE = 30
 """The audio in a batch that is not trained on, padding included."""

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 import samplewise as sw
 from samplewise.formats.speech.audio import HIGHEST_RATE, LOWEST_RATE
 from samplewise.recipes._shared.hub import resolved
 from samplewise.recipes._shared.learners import AdamWSettings
+from samplewise.recipes._shared.settings import AUTO
 
 _FROM_SCRATCH = {"lr": 4e-3, "dropout": 0.1, "schedule": "15 epochs", "lm_weight": 1.0}
 _PRETRAINED = {"lr": 5e-5, "dropout": 0.0, "schedule": "3 epochs", "lm_weight": 0.5}
@@ -50,13 +51,13 @@ class Settings(AdamWSettings):
     """The share of hidden units dropped in training: 0.1, or 0 in a backbone."""
     augment: bool = True
     """Change each training utterance's speed at random, and from scratch also its spectrum and its noise."""
-    lr: float | None = None
+    lr: float | None = None  # type: ignore[assignment]
     """The peak learning rate: 0.004, or 5e-5 for a backbone."""
     weight_decay: float = 0.05
     """AdamW's weight decay. Biases and norm layers have none."""
     max_grad_norm: float = 1.0
     """Gradient clipping: the largest global norm."""
-    schedule: str | None = None
+    schedule: str = AUTO
     """The length of the run, and of the learning rate's cosine decay: 15 epochs, or 3 for a backbone."""
     warmup: str = "10%"
     """The learning rate's warm-up, as in '500 steps', or as a percentage of --schedule."""
@@ -70,13 +71,12 @@ class Settings(AdamWSettings):
     def __post_init__(self) -> None:
         defaults: dict[str, Any] = _PRETRAINED if self.backbone else _FROM_SCRATCH
         for name, value in defaults.items():
-            if getattr(self, name) is None:
+            if getattr(self, name) in (None, AUTO):
                 object.__setattr__(self, name, value)
         object.__setattr__(self, "backbone", resolved(self.backbone))
 
         super().__post_init__()
         self.check_sizes("layers", "width", "channels", "beam")
-        self.check_spans("schedule")
         for name in ("lr", "weight_decay", "lm_weight", "loaders"):
             self.check_range(name, 0)
         for name in ("dropout", "validation_share"):
@@ -93,7 +93,7 @@ class Settings(AdamWSettings):
             raise sw.UserError("--validation-data and --validation-speakers both name the validation split; give one")
 
     def learning_rate(self) -> sw.Schedule:
-        assert self.lr is not None and self.schedule is not None
+        assert self.lr is not None
         return sw.cosine(self.lr, over=self.schedule, warmup=self.warmup)
 
 
@@ -107,3 +107,12 @@ class PredictOptions(sw.StandardPredictOptions):
     """The beam width of decoding. By default, the run's."""
     lm_weight: float | None = None
     """The weight of the character n-gram model. By default, the run's."""
+
+
+class Facts(TypedDict):
+    alphabet: list[str]
+    sample_rate: int
+    backbone: dict[str, Any] | None
+    utterances: int
+    """Their checksum."""
+    ngrams: dict[str, int]

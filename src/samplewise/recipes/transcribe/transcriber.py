@@ -9,13 +9,19 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+import samplewise as sw
 from samplewise.formats.speech.audio import Audio
+from samplewise.recipes.transcribe.backbone import Backbone
 from samplewise.recipes.transcribe.decoding import Decoder, best_path
 from samplewise.recipes.transcribe.examples import SECONDS_AT_ONCE, FrontEnd
-from samplewise.recipes.transcribe.training import Model
+from samplewise.recipes.transcribe.model import Network
+from samplewise.recipes.transcribe.settings import Settings
 
 _PAUSE = 0.1
 """The seconds over which loudness is measured, in looking for a place to cut."""
+
+
+Model = Network | Backbone
 
 
 @dataclass(frozen=True)
@@ -66,3 +72,10 @@ def cut_at_pauses(audio: Audio, seconds: float) -> Iterator[Audio]:
         yield audio._replace(stop=cut)
         audio = audio._replace(start=cut)
     yield audio
+
+
+def trained(run: sw.Run[Settings]) -> tuple[Model, FrontEnd]:
+    """Return the model with its best weights, and what makes its input."""
+    description, symbols = run.facts["backbone"], len(run.facts["alphabet"]) + 1
+    model: Model = Backbone(description, symbols) if description else Network(run.settings, symbols)
+    return run.load(model), FrontEnd(run.facts["sample_rate"], raw=bool(description))

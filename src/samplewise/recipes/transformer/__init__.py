@@ -24,10 +24,11 @@ from samplewise.recipes.transformer.memory import recalled
 from samplewise.recipes.transformer.model import Transformer
 from samplewise.recipes.transformer.scores import error_rates, forced_scores, translation_scores
 from samplewise.recipes.transformer.search import Hypothesis, beam_search
-from samplewise.recipes.transformer.settings import PredictOptions, Settings
+from samplewise.recipes.transformer.settings import Facts, PredictOptions, Settings
 from samplewise.recipes.transformer.text import Examples, Tokenizer, Translation, characters, learn_vocabulary, parts_of
 
-__all__ = ["PredictOptions", "Settings", "build_model", "evaluate", "export", "predict", "train"]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
+
 
 _OUTPUT_MARGIN = 10
 
@@ -88,7 +89,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     if isinstance(coder, Backbone):
         rivals["the backbone before fine-tuning"] = score([each.text for each in coder.translate(lines)])
     model = trained_model(run, coder)
-    forced = sw.Trainer(model, objective_for(settings)).evaluate(batches_of(run, coder.examples(pairs)))
+    forced = run.evaluator(model, objective_for(settings)).evaluate(batches_of(run, coder.examples(pairs)))
     outputs = [each.text for each in translations(run, model, coder, lines)]
     return score(outputs) | forced | strongest(rivals, lower=["token_error", "sequence_error"])
 
@@ -162,7 +163,7 @@ def translations(
 ) -> list[Translation]:
     if isinstance(coder, Backbone):
         return coder.translate(lines, scored=scored)
-    found = translate(run, sw.Trainer(model), coder, lines)
+    found = translate(run, run.evaluator(model), coder, lines)
     return [Translation(coder.text(each.tokens), each.score, each.ended) for each in found]
 
 

@@ -60,6 +60,7 @@ class Backbone:
             raise sw.UserError(
                 f"--max-length={settings.max_length} exceeds this model's context length; give at most {limit - extra}"
             )
+        self._run = run
         # A name on the Hub may come to mean other weights, which would give another baseline.
         weights = torch.cat([each.detach().flatten()[:64] for each in self.model.parameters()])
         tokens = repr(sorted(self.tokenizer.get_vocab().items())).encode()
@@ -108,7 +109,7 @@ class Backbone:
 
         order = np.argsort(sources.lengths, kind="stable")
         batches = sw.Batches(order.tolist(), _DECODED_AT_ONCE, collate=lambda rows: _inputs(sources, np.array(rows)))
-        found = sw.Trainer(self.model).predict(batches, decode)
+        found = self._run.evaluator(self.model).predict(batches, decode)
         return [found[place] for place in np.argsort(order)]
 
     def save(self, folder: Path) -> None:

@@ -1,13 +1,13 @@
 """The Transformer's settings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, NotRequired
 
 import samplewise as sw
 from samplewise.recipes._shared.hub import resolved
 from samplewise.recipes._shared.sentences.lines import LineOptions
-from samplewise.recipes._shared.sentences.settings import SentenceSettings
+from samplewise.recipes._shared.sentences.settings import SentenceFacts, SentenceSettings
 
 Unit = Literal["words", "characters", "subwords"]
 
@@ -72,9 +72,9 @@ class Settings(SentenceSettings):
     """The beam width. 1 is greedy."""
     length_penalty: float = 1.0
     """Hypotheses are ranked by log-probability over length to this power."""
-    backbone: str | None = field(default=None, kw_only=True)
+    backbone: str | None = None
     """Fine-tune this encoder-decoder, with its own tokenizer: a name on the Hugging Face Hub, or a folder."""
-    prefix: str = field(default="", kw_only=True)
+    prefix: str = ""
     """Text that a backbone reads before each source, such as T5's 'translate English to German: '."""
 
     def other_defaults(self) -> Mapping[str, Any]:
@@ -121,5 +121,13 @@ class PredictOptions(LineOptions):
     """Higher values favour longer outputs. By default, as in the run's settings."""
     scores: bool = False
     """Follow each output with a tab and the score that it was ranked by."""
-    backbone: str | None = field(default=None, kw_only=True)
+    backbone: str | None = None
     """The pretrained model that the run started from, if it has moved."""
+
+
+class Facts(SentenceFacts):
+    vocabulary: NotRequired[list[str]]
+    growth: NotRequired[float]
+    """How much longer a target may be than its source."""
+    backbone: NotRequired[int]
+    """Its checksum."""

@@ -1,8 +1,155 @@
-"""Action classification with 3-D convolutions. `training.py` is the place to start reading."""
+"""Action classification with 3-D convolutions."""
 
-from samplewise.recipes.video.networks import build_model, export
-from samplewise.recipes.video.scoring import evaluate, predict
-from samplewise.recipes.video.settings import PredictOptions, Settings
-from samplewise.recipes.video.training import train
+from itertools import chain
 
-__all__ = ["PredictOptions", "Settings", "build_model", "evaluate", "export", "predict", "train"]
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import samplewise as sw
+from samplewise.compat import cntk
+from samplewise.formats import paths
+from samplewise.formats.bad_items import BadItems
+from samplewise.formats.tables.writing import check_table_name, write_table
+from samplewise.formats.video.video_lists import Video
+from samplewise.formats.video.video_sets import classes_of, fingerprint
+from samplewise.formats.video.videos import SUFFIXES, Undecodable
+from samplewise.recipes._shared import learners
+from samplewise.recipes._shared.baselines import if_possible
+from samplewise.recipes._shared.confusion import ConfusionAtEnd, draw_confusion
+from samplewise.recipes.video.baseline import regression_accuracy
+from samplewise.recipes.video.clips import Clips, open_cache, spaced_clips
+from samplewise.recipes.video.model import Classifier, build_model, colour_channels
+from samplewise.recipes.video.parts import divide, read_parts, say_what_was_read, scored_videos
+from samplewise.recipes.video.scoring import (
+    in_order,
+    log_probabilities,
+    predicted_classes,
+    predictions,
+    wilson_interval,
+)
+from samplewise.recipes.video.settings import Facts, PredictOptions, Settings
+
+__all__ = [
+    "BadItems",
+    "Facts",
+    "PredictOptions",
+    "Settings",
+    "Undecodable",
+    "evaluate",
+    "export",
+    "open_cache",
+    "predict",
+    "spaced_clips",
+    "train",
+]
+
+
+def objective(model: Classifier, batch: tuple[Tensor, Tensor, Tensor]) -> dict[str, Tensor]:
+    clips, targets, weights = batch
+    scores = log_probabilities(model, clips)
+    return {"loss": weights * F.nll_loss(scores, targets, reduction="none"), "accuracy": scores.argmax(1) == targets}
+
+
+_CNTK_MOMENTUM_SAMPLES = 4096
+
+
+def train(run: sw.Run[Settings]) -> None:
+    training, validation = choose_videos(run)
+    clips = Clips(run, training, training=True)
+    held_out = Clips(run, validation)
+    model = build_model(run)
+    schedule = sw.Span.parse(str(run.settings.schedule), "--schedule")
+    trainer = run.trainer(model, objective, build_learner(run.settings, model, schedule, len(training)))
+    if not validation:
+        run.fit(trainer, run.batches(clips), until=schedule)
+        return
+    batches = in_order(run, held_out)
+    confusion = ConfusionAtEnd(
+        run, run.facts["classes"], lambda trainer: (held_out.targets, predicted_classes(trainer, batches))
+    )
+    run.fit(trainer, run.batches(clips), until=schedule, validation=batches, best="accuracy", callbacks=[confusion])
+
+
+def choose_videos(run: sw.Run[Settings]) -> tuple[list[Video], list[Video]]:
+    """Return the training and the validation videos, decoded, and remember what `evaluate` needs to know."""
+    settings, parts = run.settings, read_parts(run)
+    training, validation = divide(run, parts)
+    classes = classes_of(training)
+    if len(classes) < 2:
+        raise sw.UserError(f"{settings.data} has only the class {classes[0]!r} to train on; add videos of another")
+    if settings.validation_share and not validation:
+        raise sw.UserError(
+            f"{settings.data}: no group can be held out for validation without emptying a class; "
+            "add videos from other groups, or give --validation-share 0"
+        )
+    run.remember(
+        classes=classes,
+        training_videos=len(training),
+        fingerprints=[fingerprint(training), fingerprint(validation)],
+        unsplit=None if "test" in parts else fingerprint(parts["train"]),
+    )
+    say_what_was_read(run, parts, training, validation)
+    return training, validation
+
+
+def build_learner(settings: Settings, model: Classifier, schedule: sw.Span, videos: int) -> sw.Learner:
+    assert settings.lr is not None
+    if not settings.preset or settings.optimizer != "cntk-momentum":
+        rate = sw.cosine(settings.lr, over=schedule, warmup="10%")
+        return learners.build_learner(
+            settings.optimizer, model.parameters(), peak=settings.lr, lr=rate, adam={"weight_decay": 0.05}
+        )
+    if schedule.unit == "steps":
+        raise sw.UserError("the preset schedules its learning rate in samples; give --schedule in epochs or samples")
+    third = max(1, round(schedule.amount * (videos if schedule.unit == "epochs" else 1) / 3))
+    return cntk.momentum_sgd(
+        model.parameters(),
+        cntk.learning_parameter_schedule_per_sample([settings.lr, settings.lr / 10, settings.lr / 100], third),
+        cntk.momentum_as_time_constant_schedule(_CNTK_MOMENTUM_SAMPLES),
+    )
+
+
+def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
+    trainer = run.evaluator(run.load(build_model(run)), objective)
+    parts = read_parts(run)
+    test = Clips(run, scored_videos(run, parts))
+    batches = in_order(run, test)
+    if run.settings.confusion is not None:
+        predicted = predicted_classes(trainer, batches)
+        if run.workers.is_leader:
+            draw_confusion(
+                run.settings.confusion, test.targets, predicted, run.facts["classes"], run.settings.split.title()
+            )
+    metrics = trainer.evaluate(batches)
+    low, high = wilson_interval(metrics["accuracy"], len(test))
+    metrics |= {"accuracy_low": low, "accuracy_high": high}
+    with if_possible():
+        training = divide(run, parts)[0]
+        if fingerprint(training) != run.facts["fingerprints"][0]:
+            raise sw.UserError(f"{run.settings.data} does not hold the videos that the run was trained on")
+        metrics["baseline_accuracy"] = regression_accuracy(Clips(run, training), test)
+    return metrics | {"videos": len(test)}
+
+
+def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
+    if options.top < 1:
+        raise sw.UserError(f"--top={options.top} is out of range; give a whole number from 1 up")
+    check_table_name(options.out)
+    top = min(options.top, len(run.facts["classes"]))
+    rows = predictions(run, paths.expand(options.inputs, SUFFIXES, "videos"), top)
+    first = next(rows)  # before --out is opened, so that a failure leaves an older result as it is
+    names = ["path", *(f"{name}_{rank}" for rank in range(1, top + 1) for name in ("class", "probability"))]
+    write_table(options.out, names, chain([first], rows), header=False, delimiter="\t", decimals=4)
+
+
+def export(run: sw.Run[Settings]) -> sw.Export:
+    """The preset's dense layers fix the length of a clip. The light network averages over any."""
+    settings = run.settings
+    return sw.Export(
+        run.load(build_model(run)),
+        inputs={"clips": torch.randint(256, (2, colour_channels(settings), *settings.clip_shape), dtype=torch.uint8)},
+        outputs=["logits"],
+        dynamic={"clips": {0: "batch"} if settings.preset else {0: "batch", 2: "time"}},
+        documents={"labels.txt": "".join(f"{name}\n" for name in run.facts["classes"])},
+    )

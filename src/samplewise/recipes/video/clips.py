@@ -12,7 +12,7 @@ import samplewise as sw
 from samplewise.formats.video.clip_cache import ClipCache, default_folder
 from samplewise.formats.video.video_lists import Video
 from samplewise.formats.video.videos import Decoding
-from samplewise.recipes.video.networks import colour_channels
+from samplewise.recipes.video.model import colour_channels
 from samplewise.recipes.video.settings import Settings
 
 

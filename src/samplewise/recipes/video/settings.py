@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypedDict
 
 import samplewise as sw
 from samplewise.recipes._shared.learners import AdamWSettings
+from samplewise.recipes._shared.settings import AUTO
 
 _LIGHT = {
     "batch": 16,
@@ -57,9 +58,9 @@ class Settings(AdamWSettings):
     """The channels of each block: 16 32 64, or 64 96 128 128 in the preset."""
     dropout: float | None = None
     """The share of units dropped before the last layer: 0.3, or 0.5 after each dense layer in the preset."""
-    lr: float | None = None
+    lr: float | None = None  # type: ignore[assignment]
     """The peak learning rate, 0.003; in the preset, the first rate per sample, 0.01."""
-    schedule: str | None = None
+    schedule: str = AUTO
     """The length of the run, and of the learning rate's cosine decay: 40 epochs.
     In the preset 30 epochs, and the learning rate drops tenfold after each third."""
     validate_every: str = "10 epochs"
@@ -74,13 +75,12 @@ class Settings(AdamWSettings):
 
     def __post_init__(self) -> None:
         for name, value in (_CNTK if self.preset else _LIGHT).items():
-            if getattr(self, name) is None:
+            if getattr(self, name) in (None, AUTO):
                 object.__setattr__(self, name, value)
         super().__post_init__()
         if self.lr is None:
             object.__setattr__(self, "lr", 3e-3)
         self.check_sizes("frames", "image_size", "clips", "channels")
-        self.check_range("lr", 0)
         self.check_range("frame_rate", 0.01, 1000)
         for name in ("dropout", "validation_share"):
             self.check_range(name, 0, 1)
@@ -88,7 +88,6 @@ class Settings(AdamWSettings):
             raise sw.UserError(
                 f"--crop-share={self.crop_share!r} is out of range; give a number above 0, and at most 1"
             )
-        self.check_spans("schedule")
         if not self.channels:
             raise sw.UserError("--channels is empty; give one number for each block, as in --channels 16 32 64")
         least = 2 ** len(self.channels)
@@ -115,3 +114,11 @@ class PredictOptions(sw.StandardPredictOptions):
 
     top: int = 3
     """How many classes to give."""
+
+
+class Facts(TypedDict):
+    classes: list[str]
+    training_videos: int
+    fingerprints: list[int]
+    """Of the training and the validation split."""
+    unsplit: int | None

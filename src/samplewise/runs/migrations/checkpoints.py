@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from samplewise.errors import UserError
-from samplewise.names import model_state, named_parameters
 from samplewise.runs import encoding
 from samplewise.runs.checkpoint_files import Checkpoint, Saved
+from samplewise.tensors import model_state, named_parameters
 
 
 def upgrade(checkpoint: Checkpoint, built: dict[str, Any], model: nn.Module) -> Saved:
@@ -26,6 +26,10 @@ def upgrade(checkpoint: Checkpoint, built: dict[str, Any], model: nn.Module) -> 
 def _from_version_2(saved: Saved) -> Saved:
     if not saved.common["precision"]:  # only fp16 has a loss scale
         del saved.common["precision"]
+    for learned in filter(None, (worker.get("learned") for worker in saved.workers)):
+        if "average" in learned:
+            outside = 0 if learned["average"].pop("covers_outside") else len(learned["optimizers"]["outside"])
+            learned["average"]["excluded"] = [f"(outside the model) {place}" for place in range(outside)]
     return saved
 
 
@@ -95,7 +99,7 @@ def _worker(old: dict[str, Any]) -> dict[str, Any]:
         optimizers = {"learners": [*map(_learner, learned["learners"])], "outside": learned["outside"]}
         own["learned"] = {"weights": learned["model"], "optimizers": optimizers}
         if learned["average"]:
-            own["learned"]["average"] = learned["average"]
+            own["learned"]["average"] = learned["average"] | {"covers_outside": False}
     return own
 
 

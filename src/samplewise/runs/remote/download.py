@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from samplewise.errors import RunError, UserError, warn
-from samplewise.runs import files, lock
+from samplewise.runs import files
 from samplewise.runs.checkpoint_index import MANIFEST, MODEL, NAME, SUMMARY, TENSORS, oldest_first
 from samplewise.runs.remote.store import Store, StoreError, Vanished, fingerprint, whole_checkpoints
 from samplewise.runs.remote.urls import as_url, local_path
@@ -41,11 +41,11 @@ def local_copy(place: str | os.PathLike[str]) -> Path:
 def local_runs(place: str | os.PathLike[str]) -> list[Path]:
     """Return the local copy of a run, or of each run in a remote folder of runs."""
     path = local_copy(place)
-    if path not in _urls or (path / lock.FILE).exists():
+    if path not in _urls or (path / files.LOCK).exists():
         return [path]
     store = Store(_urls[path])
     try:
-        runs = [name.partition("/")[0] for name in store.listing() if name.partition("/")[2] == lock.FILE]
+        runs = [name.partition("/")[0] for name in store.listing() if name.partition("/")[2] == files.LOCK]
     except StoreError as error:
         raise _cannot_open(store, error) from None
     if not runs:
@@ -104,12 +104,12 @@ def _refresh(store: Store) -> dict[str, int]:
     is_same_line = fingerprint(theirs[0]) in history if theirs else not had_arrived
     if is_same_line and store.unsent.exists() and (ours or not theirs):
         return listing
-    with suppress(lock.InUse):  # a trainer on this machine has the copy, and will notice a rival by itself
+    with suppress(files.InUse):  # a trainer on this machine has the copy, and will notice a rival by itself
         if ours and not theirs:
             _set_aside(store, "holds no checkpoint any more")
         elif ours and ours != theirs and store.unsent.exists() and history.get(fingerprint(ours[0])) != "arrived":
             _set_aside(store, "has gone on without the last checkpoint of its local copy")
-        if manifests or lock.FILE in listing:
+        if manifests or files.LOCK in listing:
             _mirror(store, listing, manifests)
     return listing
 
@@ -124,7 +124,7 @@ def _mirror(store: Store, listing: Mapping[str, int], manifests: Mapping[str, by
         if (
             name.split("/")[1] in new and not _is_tensor(name)
             if name.startswith("checkpoints/")
-            else name not in (MODEL, lock.FILE) and (has_moved or _size(store.path / name) != size)
+            else name not in (MODEL, files.LOCK) and (has_moved or _size(store.path / name) != size)
         )
     ]
     if not (wanted or has_moved or store.unsent.exists()):
@@ -133,7 +133,7 @@ def _mirror(store: Store, listing: Mapping[str, int], manifests: Mapping[str, by
         store.path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", suffix=".download", dir=store.path) as staging:
             store.download({name: Path(staging, name) for name in wanted})
-            held = lock.acquire(store.path)
+            held = files.acquire_lock(store.path)
             try:
                 if has_moved or SUMMARY in wanted:
                     (store.path / MODEL).unlink(missing_ok=True)
@@ -169,7 +169,7 @@ def _swap_checkpoints(
 
 
 def _set_aside(store: Store, why: str) -> None:
-    lock.acquire(store.path).release()
+    files.acquire_lock(store.path).release()
     names = (store.path.with_name(f"{store.path.name}@set-aside-{number}") for number in count(1))
     aside = store.path.rename(next(path for path in names if not path.exists()))
     warn(f"{store.url} {why}; that copy is now {aside}, to keep or to delete")

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from samplewise.errors import RunError, UserError, require, without_secrets
-from samplewise.runs import files, lock
+from samplewise.runs import files
 from samplewise.runs.checkpoint_index import MANIFEST, oldest_first
 from samplewise.runs.remote.urls import local_path
 
@@ -181,7 +181,7 @@ def _client(url: str, process: int, environment: frozenset[tuple[str, str]]) -> 
 def is_shared(name: str) -> bool:
     """Other hidden files belong to one machine, and no name may lead out of the folder. The lock file marks a run."""
     parts = name.split("/")
-    others = parts[:-1] if parts[-1] in (lock.FILE, *HIDDEN_DOCUMENTS) else parts
+    others = parts[:-1] if parts[-1] in (files.LOCK, *HIDDEN_DOCUMENTS) else parts
     return all(part and part[0] != "." and "\\" not in part for part in others)
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from samplewise.errors import RunError, SamplewiseWarning, UserError, warn
-from samplewise.runs import checkpoint_files, lock
+from samplewise.runs import checkpoint_files, files
 from samplewise.runs.checkpoint_index import (
     MANIFEST,
     MODEL,
@@ -121,8 +121,8 @@ class Uploader:
         summary = self._changed({SUMMARY: store.path / SUMMARY}, listing)
         summary_content = {name: (store.path / name).read_bytes() for name in summary}
         with self._checkpoints.pinning_newest() as names:
-            if lock.FILE not in listing:
-                store.upload({lock.FILE: b""})
+            if files.LOCK not in listing:
+                store.upload({files.LOCK: b""})
             others = self._other_files()
             self._upload(others, listing)
             arrived = [name for name in names if self._send_checkpoint(name, listing)]

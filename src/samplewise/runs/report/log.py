@@ -31,7 +31,7 @@ class Line(NamedTuple):
     metrics: Numbers
 
 
-class Log(NamedTuple):
+class History(NamedTuple):
     curves: dict[tuple[str, str], Curve]
     """By split and metric. Speeds are under the split "timing"."""
     latest: dict[str, Line]
@@ -50,7 +50,7 @@ class _Form(NamedTuple):
     timings: tuple[str, ...]
 
 
-def read_log(file: BinaryIO) -> Log:
+def read_log(file: BinaryIO) -> History:
     tables, damaged = _tables(file)
     pieces: defaultdict[tuple[str, str], list[tuple[np.ndarray, int]]] = defaultdict(list)
     latest: dict[str, Line] = {}
@@ -85,7 +85,7 @@ def read_log(file: BinaryIO) -> Log:
             clocks[shared] = order, steps[order], samples[order], when
         order, steps, samples, when = clocks[shared]
         curves[key] = Curve(steps, samples, when, np.concatenate([table[:, column] for table, column in parts])[order])
-    return Log(curves, latest, seconds, damaged)
+    return History(curves, latest, seconds, damaged)
 
 
 def _tables(file: BinaryIO) -> tuple[dict[_Form, np.ndarray], list[int]]:

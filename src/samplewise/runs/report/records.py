@@ -20,13 +20,13 @@ _UNREADABLE = (OSError, ValueError, TypeError, KeyError, AttributeError, Overflo
 _LARGEST_DOCUMENT = 1 << 24
 
 
-class Scores(NamedTuple):
+class Standing(NamedTuple):
     of: str
     steps: float
     metrics: Numbers
     is_best: bool = False
     goal: str | None = None
-    """What made these the best, as in "max accuracy". A run of the first release does not say."""
+    """What made these the best, as in "max accuracy"."""
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Record:
     folder: Path
     status: str = "running"
     clock: Numbers = field(default_factory=dict)
-    scores: Scores | None = None
+    scores: Standing | None = None
     """The metrics that stand for the run."""
     seconds: Numbers = field(default_factory=dict)
     """The time so far, by what it was spent on."""
@@ -114,7 +114,7 @@ def _read_log(record: Record, file: BinaryIO) -> None:
         record.clock = max(log.latest.values(), key=lambda line: line.number).clock
     for split, of in (("train", "training"), ("validation", "last validation")):
         if line := log.latest.get(split):
-            record.scores = Scores(of, line.clock["steps"], line.metrics)
+            record.scores = Standing(of, line.clock["steps"], line.metrics)
     if log.damaged:
         more = f", nor can {len(log.damaged) - 1:,} more" if len(log.damaged) > 1 else ""
         record.note(Path(file.name), f"line {log.damaged[0]:,} cannot be read{more}; the curves go on without")
@@ -127,7 +127,7 @@ def _read_summary(record: Record, file: BinaryIO) -> None:
         return
     if best := summary.get("best"):
         steps, goal = _clock(best["clock"])["steps"], str(summary.get("goal") or "") or None
-        record.scores = Scores("best validation", steps, _numbers(best["metrics"]), is_best=True, goal=goal)
+        record.scores = Standing("best validation", steps, _numbers(best["metrics"]), is_best=True, goal=goal)
     record.status, record.clock, record.seconds = status, clock, _spent(seconds)
 
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import samplewise as sw
@@ -29,7 +29,7 @@ class LineOptions(sw.StandardPredictOptions):
 
     max_length: int | None = None
     """The most tokens in a line. By default, as in training."""
-    text_column: str | None = field(default=None, kw_only=True)
+    text_column: str | None = None
     """A table's column of text, by header or number from 1, or 0 for whole lines. By default, the one called text."""
 
     def lines(self, trained_on: str | None = None) -> list[Line]:

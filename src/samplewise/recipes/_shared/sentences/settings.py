@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, TypedDict
 
 from torch import nn
 
@@ -26,7 +26,6 @@ class SentenceSettings(AdamWSettings):
     max_length: int = 256
     """The most tokens in a line. A longer one is refused, or left out under --skip-bad."""
     lr: float = 3e-3
-    """The peak learning rate."""
     weight_decay: float = 0.1
     """AdamW's weight decay. Biases and norm layers have none."""
     max_grad_norm: float = 1.0
@@ -40,10 +39,8 @@ class SentenceSettings(AdamWSettings):
         super().__post_init__()
         self.check_sizes("min_count", "max_length")
         self.check_range("vocab_size", len(SPECIALS) + 1)
-        self.check_range("lr", 0)
         self.check_range("weight_decay", 0)
         self.check_range("max_grad_norm", 1e-12)
-        self.check_spans("schedule")
         if self.warmup is not None:
             sw.Span.parse(self.warmup, "--warmup", wall_time=False)
 
@@ -55,3 +52,10 @@ class SentenceSettings(AdamWSettings):
         rate = sw.linear(self.lr, over=self.schedule, warmup=self.warmup or "5%")
         clip = sw.GlobalNorm(self.max_grad_norm)
         return build_learner(self.optimizer, groups, peak=self.lr, lr=rate, clip=clip, adam={"betas": (0.9, 0.98)})
+
+
+class SentenceFacts(TypedDict):
+    training_text: str
+    """Its size and checksum."""
+    held_out: list[str]
+    """The splits that were cut from it."""

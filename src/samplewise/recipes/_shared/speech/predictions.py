@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,7 +32,7 @@ class OutputOptions(sw.StandardPredictOptions):
 
     format: Literal["kaldi", "htk"] | None = None
     """A Kaldi archive with its scp, or an HTK file per utterance. By default Kaldi for a .ark, or else as the input."""
-    feature_config: Path | None = field(default=None, kw_only=True)
+    feature_config: Path | None = None
     """For audio, if the run was trained on stored features: the options that Kaldi computed those with."""
 
 

@@ -1,15 +1,16 @@
 """The settings that name a corpus and its parts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, NotRequired, TypedDict
 
 import samplewise as sw
+from samplewise.recipes._shared.settings import RecipeSettings
 
 
 @dataclass(frozen=True)
-class CorpusSettings(sw.StandardSettings):
+class CorpusSettings(RecipeSettings):
     may_change: ClassVar[tuple[str, ...]] = ("most_left_out",)
     old_names: ClassVar[Mapping[str, str]] = {
         "valid_features": "validation_features",
@@ -40,13 +41,13 @@ class CorpusSettings(sw.StandardSettings):
     """The share of the training utterances that is held out, if there is no validation split."""
     most_left_out: float = 0.1
     """The share of a part's utterances that may lack matching targets. More is an error."""
-    compute: Literal["mfcc", "fbank"] | None = field(default=None, kw_only=True)
+    compute: Literal["mfcc", "fbank"] | None = None
     """Compute these features from wav.scp, even if there are stored ones. Without stored ones, mfcc is the default."""
-    feature_config: Path | None = field(default=None, kw_only=True)
+    feature_config: Path | None = None
     """Kaldi's options for computing them. By default conf/mfcc.conf or conf/fbank.conf, or else Kaldi's defaults."""
-    validation_speakers: tuple[str, ...] = field(default=(), kw_only=True)
+    validation_speakers: tuple[str, ...] = ()
     """Validate on all that these speakers say, and train on none of it."""
-    test_speakers: tuple[str, ...] = field(default=(), kw_only=True)
+    test_speakers: tuple[str, ...] = ()
     """Keep all that these speakers say for `eval`, and train on none of it."""
 
     def __post_init__(self) -> None:
@@ -59,3 +60,13 @@ class CorpusSettings(sw.StandardSettings):
             raise sw.UserError(f"{both[0]!r} is in --validation-speakers and --test-speakers; remove one")
         if self.validation_features and self.validation_speakers:
             raise sw.UserError("--validation-features and --validation-speakers both name that split; give one")
+
+
+class SpeechFacts(TypedDict):
+    columns: int
+    states: list[str] | None
+    state_counts: list[int]
+    utterances: int
+    """Their checksum."""
+    extractor: NotRequired[dict[str, Any]]
+    """How features are computed from audio."""

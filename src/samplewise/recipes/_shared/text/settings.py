@@ -1,8 +1,8 @@
 """The settings of a recurrent language model. Each recipe fills in its own defaults."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypedDict
 
 import samplewise as sw
 from samplewise.recipes._shared.learners import CNTK, RATES, AdamWSettings
@@ -41,7 +41,6 @@ class TextSettings(AdamWSettings):
     window: int = 35
     """Tokens of each lane per step: the length of truncated backpropagation. The hidden state carries over."""
     lr: float = 4e-3
-    """The peak learning rate."""
     weight_decay: float = 0.05
     """AdamW's weight decay. The embeddings have none."""
     max_grad_norm: float = 1.0
@@ -52,15 +51,15 @@ class TextSettings(AdamWSettings):
     """Validate and predict with a moving average (EMA) of the weights that has this half-life, as in '100 steps'."""
     sample_every: str | None = "1 epoch"
     """How often to print generated text."""
-    text_column: str | None = field(default=None, kw_only=True)
+    text_column: str | None = None
     """A table's column of text, by header or number from 1, or 0 for whole lines. By default, the one called text."""
-    variational_dropout: bool = field(default=True, kw_only=True)
+    variational_dropout: bool = True
     """Use one dropout mask for a whole window, and not a new one for each token."""
-    init_range: float | None = field(default=None, kw_only=True)
+    init_range: float | None = None
     """Initialize all weights uniformly between minus and plus this. By default, the model starts as a unigram one."""
-    decay_after: str | None = field(default=None, kw_only=True)
+    decay_after: str | None = None
     """In place of the linear decay: hold the learning rate for this long, then multiply it by 0.8 each epoch."""
-    momentum_samples: float = field(default=1100.0, kw_only=True)
+    momentum_samples: float = 1100.0
     """The time constant of the momentum of CNTK's optimizers, in tokens."""
 
     def __post_init__(self) -> None:
@@ -75,8 +74,16 @@ class TextSettings(AdamWSettings):
             raise sw.UserError("--validation-share and --test-share leave no text to train on; lower them")
         if self.vocab is not None and (self.min_count or self.vocab_size):
             raise sw.UserError("--vocab fixes the vocabulary; leave out --min-count and --vocab-size")
-        self.check_spans("schedule", "average", "sample_every", "decay_after")
+        self.check_spans("average", "sample_every", "decay_after")
         if self.decay_after is not None and sw.Span.parse(self.decay_after).unit != "epochs":
             raise sw.UserError(f"--decay-after={self.decay_after!r} must count epochs; write, say, '6 epochs'")
         if self.decay_after is not None and self.optimizer in CNTK:
             raise sw.UserError(f"the learning rate of {self.optimizer} is constant; leave out --decay-after")
+
+
+class TextFacts(TypedDict):
+    vocabulary: list[str]
+    tokens: int
+    checksum: int
+    test_start: int
+    reads_tables: bool

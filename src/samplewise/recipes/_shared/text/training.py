@@ -98,7 +98,7 @@ def scored_streams(tokens: np.ndarray) -> sw.Streams:
 
 def score(run: sw.Run[Any], model: LanguageModel, unit: Unit) -> dict[str, float]:
     tokens = scored_text(run, unit)
-    metrics = sw.Trainer(run.load(model), full_softmax).evaluate(scored_streams(tokens))
+    metrics = run.evaluator(run.load(model), full_softmax).evaluate(scored_streams(tokens))
     metrics["unknown_rate"] = float(np.mean(tokens[1:] == vocabulary_of(run).unknown))
 
     def ngram_scores(trained: sw.Run[Any]) -> Scores | None:

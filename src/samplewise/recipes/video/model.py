@@ -32,18 +32,6 @@ def build_model(run: sw.Run[Settings]) -> Classifier:
     return Classifier(run.settings, len(run.facts["classes"]))
 
 
-def export(run: sw.Run[Settings]) -> sw.Export:
-    """The preset's dense layers fix the length of a clip. The light network averages over any."""
-    settings = run.settings
-    return sw.Export(
-        run.load(build_model(run)),
-        inputs={"clips": torch.randint(256, (2, colour_channels(settings), *settings.clip_shape), dtype=torch.uint8)},
-        outputs=["logits"],
-        dynamic={"clips": {0: "batch"} if settings.preset else {0: "batch", 2: "time"}},
-        documents={"labels.txt": "".join(f"{name}\n" for name in run.facts["classes"])},
-    )
-
-
 def colour_channels(settings: Settings) -> int:
     return 3 if settings.features == "pixels" else 1
 

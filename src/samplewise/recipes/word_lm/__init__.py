@@ -1,8 +1,7 @@
 """A recurrent language model of words, trained with a full or a sampled softmax."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -15,68 +14,9 @@ from samplewise.recipes._shared.text.parts import frequencies, training_text, vo
 from samplewise.recipes._shared.text.sampled_softmax import SampledSoftmax
 from samplewise.recipes._shared.text.settings import TextSettings
 from samplewise.recipes._shared.text.units import WORDS
+from samplewise.recipes.word_lm.settings import Facts, PredictOptions, Settings
 
-WIDE = {
-    "optimizer": "adamw",
-    "lr": 0.005,
-    "weight_decay": 0.15,
-    "layers": 1,
-    "width": 400,
-    "dropout": 0.4,
-    "batch": 32,
-    "draws": 1024,
-    "schedule": "16 epochs",
-}
-CNTK_EXAMPLE = {
-    "optimizer": "cntk-momentum",
-    "lr": 0.002,
-    "momentum_samples": 10_000.0,
-    "max_grad_norm": 5.0,
-    "batch": 10,
-    "window": 40,
-    "draws": 500,
-    "tied": False,
-    "dropout": 0.0,
-}
-ZAREMBA_MEDIUM = {
-    "width": 650,
-    "tied": False,
-    "softmax": "full",
-    "dropout": 0.5,
-    "variational_dropout": False,
-    "init_range": 0.05,
-    "optimizer": "sgd",
-    # Their rate of 1 and norm of 5 apply to a loss that is summed over the 35 words of a window.
-    "lr": 35.0,
-    "max_grad_norm": 5 / 35,
-    "decay_after": "6 epochs",
-    "schedule": "39 epochs",
-}
-
-
-@dataclass(frozen=True)
-class Settings(TextSettings):
-    """Predict the next word. --data is a text file or a table, or a folder with train, valid and test files."""
-
-    presets: ClassVar = {"wide": WIDE, "cntk": CNTK_EXAMPLE, "zaremba-medium": ZAREMBA_MEDIUM}
-
-    preset: Literal["wide", "cntk", "zaremba-medium"] | None = field(default=None, kw_only=True)
-    """'wide' is slower and better than the defaults. The others are CNTK's example and Zaremba's medium LSTM."""
-    softmax: Literal["sampled", "full"] = "sampled"
-    """What training uses. Validation and `eval` always use the full softmax."""
-    draws: int = 512
-    """Words drawn per update for the sampled softmax."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check_sizes("draws")
-
-
-@dataclass(frozen=True)
-class PredictOptions(prediction.GenerationOptions):
-    """Score sentences, or with none, generate text."""
-
-    inputs_are = "Sentences to score, text files with one a line, or - for standard input."
+__all__ = ["Facts", "PredictOptions", "Settings", "TextSettings", "evaluate", "export", "predict", "train"]
 
 
 def train(run: sw.Run[Settings]) -> None:

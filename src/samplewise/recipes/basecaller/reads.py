@@ -1,15 +1,14 @@
-"""What a trained basecaller does: `eval`, `predict` and `export`."""
+"""The reads that a trained run calls, and the files that it writes them to."""
 
 import gzip
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 import samplewise as sw
 from samplewise.errors import warn
@@ -20,18 +19,14 @@ from samplewise.formats.nanopore.bonito import Chunks
 from samplewise.formats.nanopore.chemistry import UNKNOWN, Chemistry
 from samplewise.formats.nanopore.mapped import MappedRead
 from samplewise.formats.nanopore.sequences import FASTA_SUFFIXES, read_fasta, record, spell
-from samplewise.formats.nanopore.signals import SUFFIXES, Read, check_readable, read_signals
+from samplewise.formats.nanopore.signals import SUFFIXES, Read, read_signals
 from samplewise.formats.paths import expand
 from samplewise.formats.summary import note
 from samplewise.recipes._shared.baselines import if_possible
-from samplewise.recipes.basecaller.calling import Call, Caller
-from samplewise.recipes.basecaller.crf import STATE_BASES
-from samplewise.recipes.basecaller.network import build_model
-from samplewise.recipes.basecaller.pictures import plot_calls
-from samplewise.recipes.basecaller.progress import Progress
-from samplewise.recipes.basecaller.scoring import Scores, identity
+from samplewise.recipes.basecaller.calling import Call
+from samplewise.recipes.basecaller.parts import chemistries_of, data_of
+from samplewise.recipes.basecaller.scoring import identity
 from samplewise.recipes.basecaller.settings import PredictOptions, Settings
-from samplewise.recipes.basecaller.training import chemistries_of, data_of
 
 SOME_PASSED_OVER = 2
 Sequences = dict[str, np.ndarray]
@@ -39,69 +34,7 @@ _RANDOM_CALLS = 100
 _FORMATS = {".fastq": "fastq", ".fq": "fastq", ".bam": "bam", ".ubam": "bam"} | dict.fromkeys(FASTA_SUFFIXES, "fasta")
 
 
-def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
-    truths, reads, rivals = _scored_reads(run.settings)
-    scores, shown, scored = Scores(), None, {}
-    for call in Caller(run.load(build_model(run)), run.settings.beam).calls(_checked(reads, run)):
-        scores.add(call.bases, call.qualities, truths[call.read.id])
-        shown, scored[call.read.id] = shown or call, truths[call.read.id]
-    if run.workers.is_leader and shown is not None:
-        try:
-            plot_calls(run.folder / "pictures" / f"{run.settings.split}_calls.png", shown, scores, rna=run.settings.rna)
-        except OSError as error:
-            warn(f"the picture of the calls cannot be saved ({error})")
-    return scores.metrics() | {"baseline_identity": _baseline_identity(run.settings, scored, rivals)}
-
-
-def predict(run: sw.Run[Settings], options: PredictOptions) -> int:
-    files = expand(options.inputs, SUFFIXES, "reads")
-    for path in files:
-        check_readable(path)
-    rna = options.rna or run.settings.rna
-    form = _format_of(options)
-    caller = Caller(run.load(build_model(run)), options.beam, options.window, options.overlap, options.batch)
-    damaged = unexpected_rna = 0
-
-    def pass_over(error: sw.UserError) -> None:
-        nonlocal damaged
-        damaged += 1
-        print(f"passed over: {error}", file=sys.stderr)
-
-    def reads() -> Iterator[Read]:
-        for path in files:
-            yield from read_signals(path, pass_over)
-            progress.count_file()
-
-    with _writer(options.out, form, caller.model.stride, rna=rna) as write, Progress(len(files)) as progress:
-        for call in caller.calls(_checked(reads(), run)):
-            write(call)
-            unexpected_rna += call.read.is_rna and not rna
-            progress.count_read(len(call.read.signal))
-    print(f"called {progress}" + (f"; damaged files or reads: {damaged}" if damaged else ""), file=sys.stderr)
-    if unexpected_rna:
-        warn(f"{unexpected_rna} reads are marked as RNA, but were called as DNA; use a model trained with --rna")
-    return SOME_PASSED_OVER if damaged and not run.settings.skip_bad else 0
-
-
-def export(run: sw.Run[Settings]) -> sw.Export:
-    model, rna = run.load(build_model(run)), run.settings.rna
-    if run.settings.head == "crf":
-        output, labels = (
-            "scores",
-            ["".join(each) for each in product("ACGU" if rna else "ACGT", repeat=STATE_BASES + 1)],
-        )
-    else:
-        output, labels = "log_posteriors", ["<blank>", *spell(np.arange(1, 5), rna=rna)]
-    return sw.Export(
-        model,
-        inputs={"signal": torch.randn(2, 48 * model.stride)},
-        outputs=[output],
-        dynamic={"signal": {0: "batch", 1: "samples"}},
-        documents={"labels.txt": "\n".join([*labels, ""])},
-    )
-
-
-def _checked(reads: Iterable[Read], run: sw.Run[Settings]) -> Iterator[Read]:
+def checked(reads: Iterable[Read], run: sw.Run[Settings]) -> Iterator[Read]:
     """Warn at the first read of each chemistry that is not the model's, since a job may go on for hours."""
     trained_on = chemistries_of(run)
     seen: set[Chemistry] = set()
@@ -115,7 +48,7 @@ def _checked(reads: Iterable[Read], run: sw.Run[Settings]) -> Iterator[Read]:
         yield read
 
 
-def _baseline_identity(settings: Settings, truths: Sequences, mapped: Sequences) -> float:
+def baseline_identity(settings: Settings, truths: Sequences, mapped: Sequences) -> float:
     """Score other basecallers' calls of the same reads, if the data have any, and else random bases."""
     references = layout.references_of(data_of(settings)) if settings.split == "test" else None
     identities = {"the BAM's own calls": [identity(mapped[name], truths[name]) for name in truths]} if mapped else {}
@@ -134,7 +67,7 @@ def _baseline_identity(settings: Settings, truths: Sequences, mapped: Sequences)
     return float(np.median(identities[best]))
 
 
-def _scored_reads(settings: Settings) -> tuple[Sequences, Iterator[Read], Sequences]:
+def scored_reads(settings: Settings) -> tuple[Sequences, Iterator[Read], Sequences]:
     """Return the true bases by read id, the reads, and any calls from a BAM. Bases are in the order of the signal."""
     data = data_of(settings)
     if settings.split == "test" and (references := layout.references_of(data)) is not None:
@@ -173,7 +106,7 @@ def _reads_beside(references: Path, truths: dict[str, np.ndarray]) -> Iterator[R
     bad.settle(count + bad.count)
 
 
-def _format_of(options: PredictOptions) -> str:
+def format_of(options: PredictOptions) -> str:
     """Return "fastq", "fasta" or "bam", and refuse a name that promises something else."""
     out = options.out
     if out is None:
@@ -194,7 +127,7 @@ def _format_of(options: PredictOptions) -> str:
 
 
 @contextmanager
-def _writer(path: Path | None, form: str, stride: int, *, rna: bool) -> Iterator[Callable[[Call], object]]:
+def open_writer(path: Path | None, form: str, stride: int, *, rna: bool) -> Iterator[Callable[[Call], object]]:
     """The calls take their name when all are written, so a job that dies leaves no file that looks whole."""
     order = slice(None, None, -1 if rna else 1)  # RNA enters the pore at its 3' end
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 import samplewise as sw
@@ -24,81 +23,29 @@ from samplewise.recipes._shared.speech.layers import Dense, Normalise, Recurrent
 from samplewise.recipes._shared.speech.parts import scored_part, training_parts
 from samplewise.recipes._shared.speech.predictions import Inputs, OutputOptions, state_scores
 from samplewise.recipes._shared.speech.settings import CorpusSettings
+from samplewise.recipes.speech_speaker.model import JointModel
+from samplewise.recipes.speech_speaker.settings import Facts, PredictOptions, Settings
+
+__all__ = [
+    "CorpusSettings",
+    "Dense",
+    "Facts",
+    "LearnerSettings",
+    "Normalise",
+    "OutputOptions",
+    "PredictOptions",
+    "Recurrent",
+    "Settings",
+    "evaluate",
+    "export",
+    "predict",
+    "train",
+]
 
 MOST_TRIAL_UTTERANCES = 3000
 """The equal error rate compares all pairs of at most this many utterances."""
 
 Task = Literal["speech", "speaker"]
-
-
-@dataclass(frozen=True)
-class Settings(CorpusSettings, LearnerSettings):
-    """Learn HMM states and speakers together. --data is a Kaldi or HTK corpus."""
-
-    old_names: ClassVar = {"trunk": "model"}
-
-    batch: int = 16
-    """Utterances of similar length per optimizer step, over all workers."""
-    model: Literal["dnn", "lstm", "blstm"] = "blstm"
-    """The layers that both heads share: dense, LSTM or bidirectional LSTM."""
-    layers: int = 2
-    """Layers in the trunk."""
-    width: int = 128
-    """Units per layer and direction."""
-    context: int = 2
-    """Frames spliced on at each side."""
-    embedding: int = 64
-    """The size of a speaker embedding."""
-    dropout: float = 0.2
-    """The share of the trunk's units that are dropped in training."""
-    alpha: float = 1.0
-    """The weight of the states' loss, a mean over frames."""
-    final_alpha: float | None = None
-    """If given, alpha moves to this in a straight line over --schedule."""
-    beta: float = 0.1
-    """The weight of the speakers' loss, a mean over utterances."""
-    updates: Literal["joint", "speech", "speaker", "alternating"] = "joint"
-    """Train on both losses at once, on one of them, or on each in turn."""
-    lr: float = 5e-3
-    """The peak learning rate."""
-    schedule: str = "15 epochs"
-    """The length of the run, and of the learning rate's cosine decay."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check_sizes("layers", "width", "embedding")
-        for name in ("context", "alpha", "final_alpha", "beta", "lr"):
-            self.check_range(name, 0)
-        self.check_range("dropout", 0, 1)
-        self.check_spans("schedule")
-
-
-@dataclass(frozen=True)
-class PredictOptions(OutputOptions):
-    """Print each utterance's speaker. The folder --out gets that list, the state scores and the embeddings."""
-
-    output: Literal["log-likelihoods", "log-posteriors"] = "log-likelihoods"
-    """The state scores. Log-likelihoods have the priors divided out, as a decoder needs them."""
-
-
-class JointModel(nn.Module):
-    """Returns state logits [batch, time, states], speaker logits [batch, speakers] and embeddings."""
-
-    def __init__(self, settings: Settings, columns: int, states: int, speakers: int) -> None:
-        super().__init__()
-        self.normalise = Normalise(columns)
-        sizes = ((2 * settings.context + 1) * columns, settings.width, settings.layers, settings.dropout)
-        is_dense = settings.model == "dnn"
-        self.trunk = Dense(*sizes) if is_dense else Recurrent(*sizes, bidirectional=settings.model == "blstm")
-        self.state_head = nn.Linear(self.trunk.outputs, states)
-        self.speaker_frames = nn.Sequential(nn.Linear(self.trunk.outputs, settings.width), nn.ReLU())
-        self.embed = nn.Linear(2 * settings.width, settings.embedding)
-        self.speaker_head = nn.Sequential(nn.ReLU(), nn.Linear(settings.embedding, speakers))
-
-    def forward(self, windows: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        hidden = self.trunk(self.normalise(windows), lengths)
-        embeddings = self.embed(pool_statistics(self.speaker_frames(hidden), lengths))
-        return self.state_head(hidden), self.speaker_head(embeddings), embeddings
 
 
 def objective_for(settings: Settings, *tasks: Task) -> Callable[..., dict[str, sw.Mean]]:
@@ -161,7 +108,7 @@ def train(run: sw.Run[Settings]) -> None:
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     test = with_speakers(scored_part(run, "labels"), run)
-    trainer = sw.Trainer(run.load(build_model(run)), objective_for(run.settings, "speech", "speaker"))
+    trainer = run.evaluator(run.load(build_model(run)), objective_for(run.settings, "speech", "speaker"))
     metrics = trainer.evaluate(test.in_order())
     names = ["frame_loss", "frame_accuracy"] + ["speaker_loss", "speaker_accuracy"] * bool(test.speakers.max() >= 0)
     results = {name: metrics[name] for name in names} | baseline_accuracies(run, test.corpus, "labels")

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,112 +32,25 @@ from samplewise.recipes._shared.images import (
     training_parts,
 )
 from samplewise.recipes._shared.pixel_models import simple_classifiers
+from samplewise.recipes._shared.settings import AUTO
+from samplewise.recipes.image.model import Classifier, PretrainedClassifier
+from samplewise.recipes.image.settings import Facts, PredictOptions, Settings
+
+__all__ = [
+    "BackboneSettings",
+    "Facts",
+    "ImageBackbone",
+    "PredictOptions",
+    "Settings",
+    "evaluate",
+    "export",
+    "predict",
+    "train",
+]
 
 _BACKBONE_BATCH = 16
 _SAMPLED_IMAGES, _SAMPLED_VALUES = 10_000, 1 << 23
 """The mean and the deviation come from about as many."""
-
-
-@dataclass(frozen=True)
-class Settings(BackboneSettings):
-    """Classify images. --data is IDX files, a .npz file, a folder per class or a table; by default, 8x8 digits."""
-
-    may_change = ("histograms_every",)
-    old_names: ClassVar = {"hidden": "width"}
-
-    batch: int = 128
-    """Images per optimizer step, over all workers."""
-    channels: tuple[int, ...] = (32, 64)
-    """The channels of each convolutional block. Each block halves the image."""
-    width: int = 1024
-    """Units in the dense layer."""
-    dropout: float = 0.3
-    """The share of the dense layer's units that are dropped in training."""
-    lr: float = 2e-3
-    """The peak learning rate."""
-    schedule: str | None = None
-    """The length of the run, and of the learning rate's cosine decay: 6 epochs, or 30 for under 10,000 images."""
-    shift: float = 0.08
-    """Training images are moved at random by up to this share of their side, in whole pixels."""
-    validation_share: float = 0.05
-    """The share of the training split that is held out, if the data have no validation split."""
-    image_size: int | None = None
-    """Picture files are resized to this square. By default a backbone's own, or the first one's, at most 64."""
-    histograms_every: str | None = None
-    """How often to log histograms of the weights and gradients."""
-    confusion: Path | None = None
-    """For eval: draw the confusion matrix of the scored part in this file."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check_sizes("channels", "width", "image_size")
-        self.check_range("lr", 0)
-        self.check_spans("schedule", "histograms_every")
-        for name in ("dropout", "shift", "validation_share"):
-            self.check_range(name, 0, 1)
-
-
-@dataclass(frozen=True)
-class PredictOptions(sw.StandardPredictOptions):
-    """Print a line per picture: its path, its class and that class's probability. --out writes them as a table."""
-
-    inputs_are = "Picture files, or folders of them."
-
-
-class Classifier(nn.Module):
-    """Takes raw pixels of shape [batch, channels, height, width], and returns a logit per class."""
-
-    mean: Tensor
-    deviation: Tensor
-
-    def __init__(self, settings: Settings, shape: list[int], classes: int) -> None:
-        super().__init__()
-        depth, height, width = shape
-        self.register_buffer("mean", torch.zeros(depth, 1, 1))
-        self.register_buffer("deviation", torch.ones(depth, 1, 1))
-        self.blocks = nn.Sequential()
-        for channels in settings.channels:
-            convolution = nn.Conv2d(depth, channels, 5, padding=2, bias=False)
-            # Pooling before the ReLU gives the same result on a quarter of the values.
-            self.blocks.extend([convolution, nn.BatchNorm2d(channels), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()])
-            depth, height, width = channels, -(-height // 2), -(-width // 2)
-        self.head = nn.Sequential(
-            nn.Flatten(),
-            nn.Linear(depth * height * width, settings.width, bias=False),
-            nn.BatchNorm1d(settings.width),
-            nn.ReLU(),
-            nn.Dropout(settings.dropout),
-            nn.Linear(settings.width, classes),
-        )
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        normalised = ((pixels - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
-        logits: Tensor = self.head(self.blocks(normalised))
-        return logits
-
-
-class PretrainedClassifier(nn.Module):
-    """A linear layer on a backbone. It takes pixels as `Classifier` does, or their features [batch, features]."""
-
-    def __init__(self, settings: Settings, description: dict[str, Any], white: float, classes: int) -> None:
-        super().__init__()
-        self.backbone = ImageBackbone(description, frozen=not settings.backbone_lr)
-        self.white, self.size = white, (description["side"],) * 2
-        self.backbone.check_size(self.size, "--image-size")
-        self.dropout, self.head = nn.Dropout(settings.dropout), nn.Linear(self.backbone.features, classes)
-        nn.init.zeros_(self.head.weight)  # a random head would send noise into the backbone
-
-    def features(self, pixels: Tensor) -> Tensor:
-        pixels = pixels.to(self.head.weight.dtype) / self.white
-        if pixels.shape[2:] != self.size:
-            is_shrunk = max(pixels.shape[2:]) > self.size[0]
-            pixels = F.interpolate(pixels, self.size, mode="bilinear", antialias=bool(is_shrunk))
-        return F.layer_norm(self.backbone(pixels), [self.backbone.features])
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.dropout(inputs if inputs.ndim == 2 else self.features(inputs)))
-        return logits
 
 
 class Shifted:
@@ -202,7 +114,9 @@ def train(run: sw.Run[Settings]) -> None:
     elif pretrained:
         model.backbone.model.load_state_dict(pretrained.weights)
     del pretrained
-    schedule = settings.schedule or ("6 epochs" if len(training) >= 10_000 else "30 epochs")
+    schedule = settings.schedule
+    if schedule == AUTO:
+        schedule = "6 epochs" if len(training) >= 10_000 else "30 epochs"
     trainer = run.trainer(model, objective, build_learners(model, settings, schedule))
     targets, actual = class_numbers(training, run), class_numbers(validation, run)
     examples: Any
@@ -237,7 +151,7 @@ def in_order(run: sw.Run[Settings], data: Any) -> sw.Batches:
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     given, share = read_as_trained(run, labelled=True), run.settings.validation_share
     test = scored_images(run, given, share)
-    trainer = sw.Trainer(run.load(build_model(run)), objective)
+    trainer = run.evaluator(run.load(build_model(run)), objective)
     actual = class_numbers(test, run)
     batches = in_order(run, Fetched(test, actual))
     if run.settings.confusion is not None:
@@ -258,7 +172,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
 def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     check_table_name(options.out)
     files, pixels = read_pictures(paths.expand(options.inputs, images.SUFFIXES, "pictures"), run)
-    logits = sw.Trainer(run.load(build_model(run))).predict(in_order(run, pixels))
+    logits = run.evaluator(run.load(build_model(run))).predict(in_order(run, pixels))
     probabilities, numbers = logits.softmax(1).max(1)
     rows = zip(
         files, (run.facts["classes"][number] for number in numbers.tolist()), probabilities.tolist(), strict=True
