@@ -42,7 +42,7 @@ def bare_network(run, samples):
 
 def identity(run, beam):
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        assert command(["eval", str(run), "--json", "--split", "valid", "--beam", str(beam)]) == 0
+        assert command(["eval", str(run), "--json", "--split", "validation", "--beam", str(beam)]) == 0
     return json.loads(out.getvalue())["identity"]
 
 

@@ -36,7 +36,7 @@ def peaks(*arguments):
 
 
 SETS = [
-    (["image", "--channels", 4, "--hidden", 16], "images.npz", write_images, (1000, 147_456)),
+    (["image", "--channels", 4, "--width", 16], "images.npz", write_images, (1000, 147_456)),
     (["flow", "--validation-share", 0.01], "rows.csv", write_rows, (1000, 500_000)),
 ]
 

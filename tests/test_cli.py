@@ -148,7 +148,7 @@ def test_init_from_reports_what_did_not_match(tmp_path):
 def test_init_from_warns_of_as_many_other_classes(tmp_path):
     for name, classes in (("pets", ["cat", "dog"]), ("trees", ["ash", "elm"])):
         np.savez(tmp_path / name, images=np.zeros((60, 8, 8), np.uint8), labels=classes * 30)
-    train = ["train", "image", "--until", "1 step", "--hidden", 8]
+    train = ["train", "image", "--until", "1 step", "--width", 8]
     cli(*train, "--data", tmp_path / "pets.npz", "--run", tmp_path / "a")
     said = cli(*train, "--data", tmp_path / "trees.npz", "--run", tmp_path / "b", "--init-from", tmp_path / "a").err
     assert "differs in its classes (['cat', 'dog'] in the run, ['ash', 'elm'] here)" in said

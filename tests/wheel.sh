@@ -13,7 +13,7 @@ env/bin/pip wheel --quiet --no-deps "$checkout"
 env/bin/pip install --quiet --no-compile --constraint "$checkout/constraints.txt" samplewise-*.whl
 
 # The digits come with the wheel.
-env/bin/samplewise train image --channels 8 --hidden 32 --schedule "8 epochs" --workers 2
+env/bin/samplewise train image --channels 8 --width 32 --schedule "8 epochs" --workers 2
 env/bin/samplewise eval runs/image --json | env/bin/python -c 'import json; assert json.loads(input())["accuracy"] > 0.9'
 
 env/bin/pip install --quiet --no-compile --constraint "$checkout/constraints.txt" "$(echo samplewise-*.whl)[image]"

@@ -3,7 +3,7 @@
 import hashlib
 import random
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
@@ -27,6 +27,7 @@ class Purpose(IntEnum):
     ITERABLE = 7
     LEARNER = 8
     WEIGHTS = 9
+    ROUND = 10
 
 
 def derive(*place: int) -> int:
@@ -57,12 +58,31 @@ def _seed_torch(seed: int, device: torch.device) -> None:
 class Seeder:
     """Seeds the global generators from the run's seed and a place in the run."""
 
-    def __init__(self, seed: int, device: torch.device) -> None:
+    def __init__(self, seed: int, device: torch.device, own: Iterable[torch.Generator] = ()) -> None:
         self.seed = seed
+        self.is_from_script = False
+        """Whether the seed is only what the script gave to `torch.manual_seed`."""
+        self.own = {generator: generator.initial_seed() % 2**63 for generator in own}
+        """The user's generators that the objective may draw from, each with its first seed."""
         self._device = CPU if device.type == "cpu" else device
 
     def __call__(self, purpose: Purpose, *place: int) -> None:
         reseed(derive(self.seed, purpose, *place), self._device)
+
+    def with_own(self, purpose: Purpose, *place: int) -> None:
+        """Seed the user's generators too, for a pass that any worker may make. Call this under `keeping_own`."""
+        self(purpose, *place)
+        for number, (generator, first) in enumerate(self.own.items()):
+            generator.manual_seed(derive(self.seed, first, number, purpose, *place))
+
+    @contextmanager
+    def keeping_own(self) -> Iterator[None]:
+        states = [generator.get_state() for generator in self.own]
+        try:
+            yield
+        finally:
+            for generator, state in zip(self.own, states, strict=True):
+                generator.set_state(state)
 
 
 def capture(device: torch.device) -> dict[str, Any]:

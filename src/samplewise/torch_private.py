@@ -85,6 +85,17 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def forget_loader_processes(loader: Any) -> None:
+    """Keep a shallow copy of a `DataLoader` from sharing the original's persistent processes."""
+    vars(loader).update(_iterator=None, persistent_workers=False)
+
+
+def stop_watching_loader_parent() -> None:
+    """In a `DataLoader`'s process: do not exit when the parent process does."""
+    if watchdog := getattr(torch.utils.data._utils.worker, "ManagerWatchdog", None):
+        watchdog.is_alive = lambda _: True
+
+
 def group_timeout() -> timedelta | None:
     """Return the timeout of the default process group, which a new group does not inherit. None is torch's default."""
     group: Any = torch.distributed.group.WORLD

@@ -1,4 +1,4 @@
-"""Ordinary PyTorch habits work, or are named at once."""
+"""Ordinary PyTorch habits work, or are refused at once."""
 
 import copy
 
@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR, StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
 import samplewise as sw
+from samplewise.parallel import process
 from tests.optimizers import Sharpness
 from tests.problems import mlp, regression, sgd, squared_error
 from tests.support import assert_same, assert_same_bits, logged, weights_of
@@ -176,21 +177,23 @@ def test_a_schedule_free_optimizer_is_evaluated_and_saved_in_eval_mode(tmp_path)
     )
 
 
-def with_scheduler(build, until="3 epochs", steps=False, saved=False, **options):
+def with_scheduler(build, until="3 epochs", callback=None, saved=False, **options):
     optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
     scheduler = build(optimizer)
     trainer = sw.Trainer(model, squared_error, optimizer, state={"scheduler": scheduler} if saved else None, **options)
-    trainer.fit(BATCHES, until=until, callbacks=[sw.Every("1 epoch", lambda _: scheduler.step())] * steps)
+    trainer.fit(BATCHES, until=until, callbacks=[sw.Every("1 epoch", lambda _: callback(scheduler))] * bool(callback))
 
 
-def test_a_scheduler_that_nobody_steps_or_saves_is_named(tmp_path):
-    with pytest.warns(sw.SamplewiseWarning, match="nobody has stepped the StepLR in 12 updates.*scheduler=scheduler"):
-        with_scheduler(lambda optimizer: StepLR(optimizer, 1))
-    with pytest.warns(sw.SamplewiseWarning, match="stays at 0;"):
-        with_scheduler(lambda optimizer: LambdaLR(optimizer, lambda step: step / 9), until="2 steps")
-    with pytest.warns(sw.SamplewiseWarning, match="StepLR is in no checkpoint"):
-        with_scheduler(lambda optimizer: StepLR(optimizer, 1), steps=True, run_dir=tmp_path / "unsaved")
-    with_scheduler(lambda optimizer: StepLR(optimizer, 1), steps=True, saved=True, run_dir=tmp_path / "saved")
+def test_a_scheduler_that_nobody_steps_or_saves_is_refused(tmp_path):
+    with pytest.raises(sw.UserError, match=r"nobody steps the optimizer's StepLR.*scheduler=scheduler"):
+        with_scheduler(lambda optimizer: StepLR(optimizer, 1), until="1 step")
+    with pytest.raises(sw.UserError, match="nobody has stepped the StepLR in 12 updates"):
+        with_scheduler(lambda optimizer: StepLR(optimizer, 1), callback=lambda _: None)
+    with pytest.raises(sw.UserError, match="stays at 0;"):
+        with_scheduler(lambda optimizer: LambdaLR(optimizer, lambda step: step / 9), "2 steps", lambda _: None)
+    with pytest.raises(sw.UserError, match="StepLR is in no checkpoint"):
+        with_scheduler(lambda optimizer: StepLR(optimizer, 1), callback=StepLR.step, run_dir=tmp_path / "unsaved")
+    with_scheduler(lambda optimizer: StepLR(optimizer, 1), callback=StepLR.step, saved=True, run_dir=tmp_path / "saved")
 
 
 def test_a_group_above_the_given_rate_is_named_and_logged(tmp_path):
@@ -204,25 +207,119 @@ def test_a_group_above_the_given_rate_is_named_and_logged(tmp_path):
     assert [logged(tmp_path)[0]["metrics"][name] for name in ("lr", "lr/group1")] == pytest.approx([1e-4, 1e-2])
 
 
-def test_a_pretrained_base_left_in_eval_mode_is_named_once_but_a_frozen_teacher_is_not():
+def test_a_pretrained_part_wakes_but_a_teacher_and_frozen_layers_do_not():
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     base = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)).eval()
     teacher, lora = copy.deepcopy(base).requires_grad_(False), peft.LoraConfig(fan_in_fan_out=True)
-    model = nn.ModuleDict({"teacher": teacher, "student": peft.get_peft_model(base, lora)})
-    optimizer = torch.optim.SGD(model.student.parameters())
-    trainer = sw.Trainer(model, lambda model, tokens: model.student(tokens).logits.mean((1, 2)), optimizer)
-    with pytest.warns(sw.SamplewiseWarning, match=r"^student\.base_model\.model has .*call model\.train\(\)"):
-        trainer.step(torch.ones(2, 3, dtype=torch.int64))
-    trainer.step(torch.ones(2, 3, dtype=torch.int64))
+    trunk = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2).requires_grad_(False)).eval()
+    parts = {"teacher": teacher, "student": peft.get_peft_model(base, lora), "trunk": trunk}
+    model = nn.ModuleDict(parts | {"layer": nn.BatchNorm1d(2).eval()})
+    sw.Trainer(model, squared_error, torch.optim.SGD(model.parameters()))
+    assert all(each.training for each in model.student.modules()) and trunk[0].training
+    assert not any(each.training for each in (*teacher.modules(), trunk[1], model.layer))
 
 
-def test_bfloat16_parameters_are_named_and_their_micro_batches_add_up_in_float32():
+def test_the_micro_batches_of_bfloat16_parameters_add_up_in_float32():
     model = nn.Linear(1, 1, bias=False).bfloat16()
     trainer = sw.Trainer(model, lambda model, batch: model(batch)[:, 0], torch.optim.SGD(model.parameters(), 0))
-    with pytest.warns(sw.SamplewiseWarning, match="round away changes below 0.39%.*precision='bf16'"):
-        trainer.step(*torch.ones(512, 1, 1, dtype=torch.bfloat16))
+    trainer.step(*torch.ones(512, 1, 1, dtype=torch.bfloat16))
     assert trainer.learners[0].last_update["gradient_norm"] == 1  # a sum in bfloat16 stops at 256
     assert model.weight.grad.dtype is torch.bfloat16
+
+
+NARROW_OPTIMIZERS = [
+    lambda weights: torch.optim.AdamW(weights, 2e-5),
+    lambda weights: torch.optim.Adagrad(weights, 1e-4),
+    lambda weights: torch.optim.RMSprop(weights, 2e-5),
+    lambda weights: schedulefree.AdamWScheduleFree(weights, 2e-5),
+    lambda weights: sw.Learner(torch.optim.SGD(weights, 1e-4, momentum=0.5), clip=sw.TensorNorm(1)),
+    lambda weights: sw.Learner(torch.optim.SGD(weights, 1e-4), sync=sw.BlockMomentum("3 steps")),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("build", NARROW_OPTIMIZERS)
+def test_16_bit_weights_follow_the_float32_run_through_a_resume(build, dtype, tmp_path):
+    def train(dtype, *limits):
+        for limit in limits:
+            model = nn.Linear(64, 1, bias=False, dtype=dtype)
+            model.weight.data.copy_(torch.arange(64) / 128)
+            optimizer, folder = build([model.weight]), tmp_path / f"{dtype}{len(limits)}"
+            trainer = sw.Trainer(model, lambda model, x: model(x.to(model.weight))[:, 0], optimizer, run_dir=folder)
+            trainer.fit(sw.Batches(torch.ones(4, 64), 4), until=f"{limit} steps")
+        return model.weight.detach()
+
+    wide = train(torch.float32, 150)
+    assert (wide.to(dtype) != torch.arange(64) / 128).float().mean() > 0.2
+    assert_same_bits(train(dtype, 60, 150), train(dtype, 150))
+    assert (train(dtype, 150) == wide.to(dtype)).float().mean() > 0.95
+
+
+def test_a_16_bit_weight_that_the_script_changes_keeps_that_change():
+    model = nn.Linear(2, 1, bias=False).bfloat16()
+    trainer = sw.Trainer(model, lambda model, x: model(x)[:, 0], torch.optim.SGD(model.parameters(), 1e-6))
+    for _ in range(2):
+        model.weight.data[0, 0] = 3
+        trainer.step(torch.ones(1, 2).bfloat16())
+        model.weight.data[0, 0] = 5
+        trainer.step(torch.ones(1, 2).bfloat16())
+        assert model.weight[0, 0] == 5
+
+
+def test_the_seed_is_that_of_torch_manual_seed_unless_setup_has_given_one(monkeypatch):
+    monkeypatch.setattr(process, "_process", type(process._process)())
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        model, state = nn.Linear(1, 1), torch.get_rng_state()
+        assert sw.Trainer(model).seed == seed and torch.equal(state, torch.get_rng_state())
+    sw.setup(7)
+    torch.manual_seed(3)
+    assert sw.Trainer(model).seed == 7
+
+
+@pytest.mark.parametrize("micro_size", [None, 4])
+def test_a_generator_in_the_state_resumes(micro_size, tmp_path):
+    def train(folder, until, seed=1):
+        generator, model = torch.Generator().manual_seed(seed), mlp()
+
+        def objective(model, batch):
+            return squared_error(model, batch) * torch.rand(len(batch[0]), generator=generator)
+
+        trainer = sw.Trainer(model, objective, sgd(model), run_dir=tmp_path / folder, state={"noise": generator})
+        batches = sw.Batches(regression(40), 10, micro_size)
+        trainer.fit(batches, until=until, validation=batches)
+        return model.state_dict()
+
+    train("resumed", "3 steps")
+    assert_same_bits(train("resumed", "7 steps"), whole := train("whole", "7 steps"))
+    assert not torch.equal(train("other", "7 steps", seed=2)["0.bias"], whole["0.bias"])
+
+
+def test_a_run_without_any_gradient_is_refused():
+    with pytest.raises(sw.UserError, match="at step 1, no learner's parameter got a gradient"):
+        trainer_of(lambda model, batch: squared_error(model, batch).detach()).fit(BATCHES, until="3 steps")
+    with pytest.raises(sw.UserError, match="ever got a gradient"):
+        sw.Trainer(model := mlp().requires_grad_(False), squared_error, sgd(model)).fit(BATCHES, until="3 steps")
+
+
+def shifting(queue, rows):
+    queue.copy_(torch.cat([rows, queue])[: len(queue)])
+
+
+def overwriting(queue, rows):
+    queue[: len(rows)] = rows
+
+
+@pytest.mark.parametrize("write", [shifting, overwriting])
+def test_a_queue_is_refused_only_if_the_batch_is_split(write):
+    def objective(model, batch):
+        write(model.queue, batch[0])
+        return squared_error(model, batch)
+
+    (model := mlp()).register_buffer("queue", torch.zeros(20, 4).double())
+    with pytest.raises(sw.UserError, match="'queue' takes a row for each example"):
+        sw.Trainer(model, objective, sgd(model)).fit(sw.Batches(regression(40), 10, 5), until="1 step")
+    sw.Trainer(model, objective, sgd(model)).fit(BATCHES, until="2 steps")
 
 
 def trainer_of(objective=squared_error, **options):
@@ -261,8 +358,3 @@ def test_a_metric_that_only_a_later_batch_has_may_pick_the_best():
 
     validation = sw.Batches(regression(15), 10)
     assert trainer_of(objective).fit(BATCHES, until="1 step", validation=validation, best="short_error")["short_error"]
-
-
-def test_float16_parameters_with_adam_are_refused():
-    with pytest.raises(sw.UserError, match=r"divide by zero on float16.*precision='fp16'"):
-        sw.Trainer(model := mlp().half(), squared_error, torch.optim.AdamW(model.parameters()))

@@ -25,9 +25,9 @@ STORED = Path(__file__).parent / "released"
 STORED_AT, CONTINUED_TO = "4 steps", "9 steps"
 SPLITS = ("train", "validation", "test")
 SMALLER = {
-    "autoencoder": ["--width", 8, "--hidden", 8],
+    "autoencoder": ["--width", 8, "--recurrent-width", 8],
     "transformer": ["--width", 8, "--feed-forward", 16],
-    "lyrics": ["--hidden", 8, "--filters", 4],
+    "lyrics": ["--width", 8, "--channels", 4],
     "basecaller": ["--width", 8],
 }
 

@@ -61,7 +61,7 @@ def fastq(text):
 def test_it_learns_to_call_unseen_reads(run):
     metrics = json.loads(cli("eval", run, "--json").out)
     assert metrics["identity"] > 0.85 and metrics["reads"] == 3
-    assert json.loads(cli("eval", run, "--json", "--split", "valid", "--beam", 1).out)["reads"] == 1
+    assert json.loads(cli("eval", run, "--json", "--split", "validation", "--beam", 1).out)["reads"] == 1
     assert logged(run)[-1]["metrics"]["edit_distance"] < 0.2
     assert (run / "pictures" / "test_calls.png").stat().st_size > 5000
 
@@ -100,7 +100,7 @@ def test_a_model_json_sets_up_chirons_network_and_is_not_needed_again(data, tmp_
     table = {"rnn": {"layer_num": 1, "hidden_num": 6, "cell_type": "GRU"}, "opt_method": "Momentum", "fl_gamma": 2}
     (path := tmp_path / "model.json").write_text(json.dumps(table))
     settings = basecaller.Settings(model_json=path, width=7)
-    assert (settings.cell, settings.width, settings.optimizer, settings.focal_gamma) == ("gru", 7, "momentum", 2)
+    assert (settings.model, settings.width, settings.optimizer, settings.focal_gamma) == ("gru", 7, "momentum", 2)
     flags = [
         "--model-json",
         path,
@@ -141,7 +141,7 @@ def test_the_chiron_preset():
 @pytest.mark.parametrize("preset", ["fast", "chiron"])
 @pytest.mark.parametrize(("cell", "stride"), [("lstm", 4), ("gru", 5), ("none", 1)])
 def test_lengths_follow_the_stride(preset, cell, stride):
-    model = network(preset=preset, cell=cell, stride=stride, width=4, channels=4, layers=2).eval()
+    model = network(preset=preset, model=cell, stride=stride, width=4, channels=4, layers=2).eval()
     for samples in (1, 19, 20, 21):
         spare = model(torch.randn(2, samples)).shape[1] - math.ceil(samples / stride)
         assert spare in ((0, 1) if preset == "fast" else (0,))

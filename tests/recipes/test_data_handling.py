@@ -47,7 +47,9 @@ def test_a_recipe_says_what_it_read_scores_any_part_and_refuses_a_wrong_suffix(t
         validated = next(line for line in reversed(logged(run)) if line["split"] == "validation")
         # The autoencoder's noise is drawn anew.
         tolerance = 0.2 if name == "autoencoder" else 1e-4
-        assert scores(run, "--split", "valid")["loss"] == pytest.approx(validated["metrics"]["loss"], rel=tolerance)
+        assert scores(run, "--split", "validation")["loss"] == pytest.approx(
+            validated["metrics"]["loss"], rel=tolerance
+        )
     assert "out.wav is not a file name for" in cli("predict", run, *inputs, "--out", tmp_path / "out.wav", status=2).err
 
 

@@ -51,7 +51,7 @@ def test_image(tmp_path):
 
 @pytest.mark.parametrize("form", ["convolutional", "dense"])
 def test_gan(tmp_path, form):
-    run, _, model = exported("gan", tmp_path, "--form", form)
+    run, _, model = exported("gan", tmp_path, "--model", form)
     cli("predict", run, "--count", 1, "--seed", 3, "--out", tmp_path / "one.png")
     noise = torch.randn(1, 4, generator=torch.Generator().manual_seed(3)).numpy()
     inside_the_frame = np.array(Image.open(tmp_path / "one.png"))[1:-1, 1:-1]

@@ -97,7 +97,20 @@ def test_cloud_and_the_future_teach_nothing(trained, tmp_path):
 def test_it_learns_motion_that_no_baseline_can(tmp_path):
     texture = np.random.default_rng(0).normal(size=(6, 130))
     np.save(tmp_path / "drift.npy", np.stack([texture[:, step : step + 10] for step in range(120)]))
-    options = ("--steps-out", 2, "--lr", 0.03, "--channels", 8, "--dropout", 0, "--crop", 10, "--schedule", "80 steps")
+    options = (
+        "--steps-out",
+        2,
+        "--lr",
+        0.03,
+        "--channels",
+        8,
+        "--dropout",
+        0,
+        "--crop-size",
+        10,
+        "--schedule",
+        "80 steps",
+    )
     train(tmp_path / "drift.npy", tmp_path / "run", "80 steps", *options, "--validate-every", "80 steps")
     result = scores(tmp_path / "run")
     assert result["rmse_step_1"] < result["rmse_step_2"] < 0.7 * result["damped_anomaly_rmse"]
@@ -139,7 +152,7 @@ def test_smoothing_removes_noise_from_the_normals_and_keeps_a_sharp_season(peak,
 def test_a_run_that_began_with_four_inputs_keeps_them(stack, tmp_path, monkeypatch):
     remember = sw.Run.remember
     with monkeypatch.context() as earlier:
-        earlier.setattr(sw.Run, "remember", lambda run, context=None, **facts: remember(run, **facts))
+        earlier.setattr(sw.Run, "remember", lambda run, **facts: remember(run, **facts | {"context": False}))
         train(stack, tmp_path, "2 steps")
     train(stack, tmp_path, "4 steps")
     gates, inputs = weights_of(tmp_path)["layers.0.gates.weight"].shape[:2]
@@ -327,7 +340,9 @@ def test_a_run_of_version_1_goes_on_without_the_files_own_scale(trained, tmp_pat
         save_with_gdal(tmp_path / f"scene/qa/{day}.tif", codes[None])
     old = shutil.copytree(trained, tmp_path / "old")
     facts = json.loads((old / "facts.json").read_text())
-    del facts["transform"], facts["scaling"]
+    for name in ("format_version", "transform", "scaling", "slack", "uses_stated_scale"):
+        del facts[name]
+    (old / ".facts.sha256").unlink()
     (old / "facts.json").write_text(json.dumps(facts | {"grid": [250, 250, 0, 0, 0, 0, 500_000, 2_900_000, 0]}))
     assert scores(old, "--data", tmp_path / "scene") == scores(trained)
     train(tmp_path / "scene", old, "8 steps")

@@ -256,7 +256,7 @@ def test_a_backbone_starts_as_transformers_runs_it_and_ignores_padding(tmp_path,
 def test_a_fine_tuned_backbone_goes_back_to_transformers(tmp_path, kind):
     original, run = pretrained(tmp_path / "base", kind), tmp_path / "run"
     flags, _ = tiny.make("transcribe", tmp_path / "data")
-    cli("train", "transcribe", *flags, "--model", tmp_path / "base", "--until", "4 steps", "--run", run)
+    cli("train", "transcribe", *flags, "--backbone", tmp_path / "base", "--until", "4 steps", "--run", run)
     assert ("before fine-tuning" in cli("eval", run).err) == (kind is transformers.Wav2Vec2ForCTC)
     shutil.rmtree(tmp_path / "base")
     path = saved(tmp_path / "one.wav", wav_bytes(sound("ab éa bé", 16000), 16000))

@@ -129,7 +129,7 @@ def test_videos_of_other_classes_are_listed_or_left_out(data, trained, tmp_path)
 
 
 def test_training_crops_at_random_and_evaluation_evenly():
-    settings = video.Settings(frames=4, frame_size=(8, 8), crop=0.5, channels=(4,), clips=3)
+    settings = video.Settings(frames=4, image_size=(8, 8), crop_share=0.5, channels=(4,), clips=3)
     places = np.stack(np.meshgrid(range(10), range(8), range(8), indexing="ij"), axis=1).astype(np.uint8)
     np.random.seed(0)
     corners = torch.stack([clips.random_clip(places, settings)[0, :, 0, 0, 0] for _ in range(200)])
@@ -175,7 +175,7 @@ def test_the_preset_has_the_layers_of_the_original():
 
 def test_the_preset_has_the_rates_of_the_original():
     settings, model = video.Settings(preset="cntk"), torch.nn.Linear(1, 1)
-    learner = video.training.build_learner(settings, model, sw.Span.parse(settings.schedule, "schedule"), videos=2)
+    learner = video.build_learner(settings, model, sw.Span.parse(settings.schedule, "schedule"), videos=2)
     trainer, rates = sw.Trainer(model, lambda model, batch: model(batch)[:, 0], learner, epoch_size=2), []
     for _ in range(30):
         rates.append(learner.learning_rate())
@@ -186,7 +186,7 @@ def test_the_preset_has_the_rates_of_the_original():
 
 def test_the_preset_trains_and_resumes(data, tmp_path):
     for run, until in (("whole", 4), ("parts", 2), ("parts", 4)):
-        train(data, tmp_path / run, "--preset", "cntk", "--frame-size", 8, 8, "--until", f"{until} steps")
+        train(data, tmp_path / run, "--preset", "cntk", "--image-size", 8, 8, "--until", f"{until} steps")
     assert_same_bits(weights_of(tmp_path / "parts"), weights_of(tmp_path / "whole"))
     assert logged(tmp_path / "parts")[-1] == logged(tmp_path / "whole")[-1]
 
@@ -201,7 +201,7 @@ def test_the_heap_stays_flat_at_ten_times_the_data(tmp_path):
             shutil.copy(source, folder / f"{number}.mp4")
         gc.collect()
         tracemalloc.start()
-        flags = ("--frame-size", 96, 96, "--crop", 0.25, "--validation-share", 0, "--until", "1 epoch")
+        flags = ("--image-size", 96, 96, "--crop-share", 0.25, "--validation-share", 0, "--until", "1 epoch")
         train(tmp_path / name, tmp_path / f"{name}-run", *flags)
         try:
             return tracemalloc.get_traced_memory()[1]

@@ -190,7 +190,7 @@ def test_a_long_sentence_is_scored_whole_whatever_its_neighbours():
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_generating_a_token_at_a_time_is_one_pass_over_the_text(cell):
-    model, vocabulary = small_model(cell=cell), Vocabulary(["<unk>", "<eos>", *"abcdefg"])
+    model, vocabulary = small_model(model=cell), Vocabulary(["<unk>", "<eos>", *"abcdefg"])
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.7)
     prompt = torch.randint(2, 9, (1025,)).tolist()  # more than one window

@@ -84,7 +84,7 @@ def block_momentum(folder, stop):
 
 
 def recipe(folder, stop):
-    sizes = ["--channels", 2, "--hidden", 4, "--batch", 400, "--schedule", "20 steps"]
+    sizes = ["--channels", 2, "--width", 4, "--batch", 400, "--schedule", "20 steps"]
     cli("train", "image", *sizes, "--run", folder, "--until", "7 steps" if stop else "14 steps")
 
 

@@ -14,14 +14,16 @@ from torch.utils.data import DataLoader
 from samplewise import seeds
 from samplewise.clock import Clock
 from samplewise.data.collation import Collate, is_dropped
+from samplewise.data.content import Content, content_of
 from samplewise.data.examples import Columns, Draw, columns_in, examples_of, is_indexable
+from samplewise.data.generators import reaches
 from samplewise.data.jobs import Fetcher, Job, load_jobs
 from samplewise.data.lazy.base import UNKNOWN, Indexed, Lazy
 from samplewise.data.lazy.fetching import LazyExamples
 from samplewise.data.lazy.plan import Lengths, Plan
 from samplewise.data.lazy.stream import Stream, check_is_common
 from samplewise.data.order import Epoch, Limit, Planned, edges_by_length, edges_within
-from samplewise.data.source import Identity, MicroBatch, Position, Reader, Share, Source, check_size, cut
+from samplewise.data.source import Identity, MicroBatch, Position, Reader, Share, Source, check_size, cut, shrunk
 from samplewise.errors import UserError
 from samplewise.parallel.process import current_seed
 from samplewise.tensors import tensors_in, to_device
@@ -89,6 +91,16 @@ class Batches(Source):
             facts = self._examples.data.identity()
         return facts | {"shuffled": bool(self.shuffle), "grouped": self.lengths is not None}
 
+    def content(self) -> Content:
+        return (
+            self._examples.data.content()
+            if isinstance(self._examples, LazyExamples)
+            else content_of(self._examples.data)
+        )
+
+    def reaches(self, objects: Sequence[object]) -> bool:
+        return reaches(self._examples.data, objects)
+
     def changes_since(self, saved: Identity) -> list[str]:
         if not isinstance(self._examples, LazyExamples) or "checksums" not in saved:
             return []
@@ -120,6 +132,15 @@ class Batches(Source):
 
     def cure_for_workers(self) -> str | None:
         return None if self.micro_size or self.micro_total_length else "give micro_size= (--micro-batch) a number"
+
+    def sample(self, reader: Reader, places: Sequence[int]) -> MicroBatch | None:
+        if isinstance(self._examples, LazyExamples) or self.examples < 4:
+            return None
+        # Data are often sorted or alternate in kind, so the four lie far apart, at odd and even places.
+        members = np.array([0, self.examples - 1, self.examples // 3 | 1, 2 * (self.examples // 3)])[[*places]]
+        with seeds.preserved():
+            examples, data = self._examples.fetch(members, Draw(reader.seed, 0))
+        return None if not examples or is_dropped(data) else MicroBatch(0, examples, to_device(data, reader.device))
 
     def largest_micro_batches(self, reader: Reader) -> tuple[Callable[[int], MicroBatch], int]:
         """Return what makes a micro-batch of so many copies of the largest example, and the most that are of use."""
@@ -252,6 +273,8 @@ class Batches(Source):
                 batches = self._compared(batches, reader)
             if (coming := next(batches, None)) is None and not offset:
                 return
+            if coming is None and self._stream() is not None and not limit.drop_last:
+                raise shrunk(f"{offset:,} examples")
             while (planned := coming) is not None:
                 coming, members = next(batches, None), planned.members
                 if is_whole:

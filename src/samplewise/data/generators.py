@@ -5,7 +5,7 @@ import json
 import logging
 import random
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -83,6 +83,10 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(torch.as_tensor(state, dtype=torch.uint8, device="cpu"))
     else:
         generator.set_state(state)
+
+
+def reaches(owner: Any, objects: Iterable[object]) -> bool:
+    return not {*map(id, objects)}.isdisjoint(map(id, reached_from(owner)))
 
 
 def reached_from(owner: Any) -> list[Any]:

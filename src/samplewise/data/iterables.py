@@ -1,6 +1,6 @@
 """Data whose order the engine does not own: a `DataLoader`, or any iterable of batches."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from contextlib import closing
 from functools import cached_property
 from itertools import count, islice
@@ -8,20 +8,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset, SubsetRandomSampler
 
 from samplewise.clock import Clock
-from samplewise.data.generators import OwnGenerators
+from samplewise.data.content import Content, content_of, joined
+from samplewise.data.examples import is_indexable
+from samplewise.data.generators import OwnGenerators, reaches
 from samplewise.data.lazy.base import Lazy
 from samplewise.data.loaders import sameness
 from samplewise.data.loaders.counting import Counter
 from samplewise.data.loaders.passes import Pass, Turn
 from samplewise.data.loaders.saved_state import SavedState
 from samplewise.data.loaders.shield import shielded
-from samplewise.data.source import Identity, MicroBatch, Position, Reader, Share, Source
+from samplewise.data.source import Identity, MicroBatch, Position, Reader, Share, Source, shrunk
 from samplewise.errors import UserError
 from samplewise.parallel.workers import Workers
 from samplewise.tensors import to_device
+
+_MOST_COMPARED = 1 << 16
 
 
 def as_source(data: Any) -> Source:
@@ -62,11 +66,37 @@ class Iterated(Source):
     def __init__(self, batches: Iterable[Any]) -> None:
         self._batches = batches
         self._counter = Counter(batches)
+        self.is_common = isinstance(getattr(batches, "sampler", None), DistributedSampler)
         self._is_common_among: dict[int, bool | None] = {}
 
     def identity(self) -> Identity:
         data_set = getattr(self._batches, "dataset", None)
         return {"kind": "loader", "examples": len(data_set)} if isinstance(data_set, Sized) else {"kind": "iterable"}
+
+    def content(self) -> Content:
+        """A stream has none, since looking at it could use it up."""
+        if isinstance(self._batches, list | tuple):
+            return content_of([*self._batches])
+        if not isinstance(self._batches, DataLoader) or not is_indexable(self._batches.dataset):
+            return ()
+        sampler, whole = self._batches.sampler, content_of(self._batches.dataset)
+        if isinstance(sampler, SubsetRandomSampler):
+            return joined([content_of(np.sort(np.asarray(sampler.indices))), whole])
+        return whole
+
+    def reaches(self, objects: Sequence[object]) -> bool:
+        return reaches(getattr(self._batches, "dataset", None), objects)
+
+    def check_shares(self, workers: Workers) -> None:
+        holders = (getattr(self._batches, name, None) for name in ("sampler", "dataset"))
+        subset = next((each for each in holders if isinstance(each, Subset | SubsetRandomSampler)), None)
+        own = np.unique(np.asarray([] if subset is None or workers.count == 1 else subset.indices))[:_MOST_COMPARED]
+        first, *others = workers.gather(own)
+        if any(not np.array_equal(first, theirs) and len(np.intersect1d(first, theirs)) for theirs in others):
+            raise UserError(
+                "the workers hold different subsets of the data that overlap, so one trains on what another holds out. "
+                "If they come from random_split or the like, seed it alike on all workers: call sw.setup() first"
+            )
 
     def is_empty(self, reader: Reader) -> bool:
         # A stream's length may be a guess, and looking at its first batch could use that up.
@@ -142,6 +172,8 @@ class Iterated(Source):
             steps = _steps(islice(one_pass.turns(), done if skips else 0, None), done, workers)
             # One step is read ahead, so that the clock shows a whole epoch right after its last batch.
             if (coming := next(steps, None)) is None:
+                if start.offset and skips and then[:2] == now[:2] and not isinstance(self._batches, Iterator):
+                    raise shrunk(f"{done:,} steps")
                 return False
             while coming is not None:
                 (done, turn), coming = coming, next(steps, None)

@@ -4,7 +4,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ import torch
 from samplewise.clock import Clock
 from samplewise.errors import UserError
 from samplewise.parallel.workers import Workers
+
+if TYPE_CHECKING:
+    from samplewise.data.content import Content
 
 Identity = dict[str, int | bool | str]
 """Facts about a source. Their keys and values are part of the stored format."""
@@ -95,9 +98,23 @@ class Source(ABC):
     carries_state = False
     """Whether a micro-batch continues the one of the same number in the batch before."""
 
+    is_common = True
+    """Whether all workers have to hold the same data."""
+
     @abstractmethod
     def identity(self) -> Identity:
         """Return what a position depends on. A checkpoint stores it, and a resume on another one is refused."""
+
+    def content(self) -> "Content":
+        """Return what tells these data from others of the same identity."""
+        return ()
+
+    def reaches(self, objects: Sequence[object]) -> bool:
+        """Say whether the data are made from any of these, such as the model, and so change as the run goes on."""
+        return False
+
+    def check_shares(self, workers: Workers) -> None:  # noqa: B027
+        """If each worker has data of its own, refuse those that cannot be meant so."""
 
     def changes_since(self, saved: Identity) -> list[str]:
         """Name the files that differ from those of a stored identity, for the message that refuses a resume."""
@@ -106,6 +123,10 @@ class Source(ABC):
     def cure_for_workers(self) -> str | None:
         """Say how to get the same micro-batches on any number of workers, unless they are the same already."""
         return "give the examples to sw.Batches, with a micro_size"
+
+    def sample(self, reader: Reader, places: Sequence[int]) -> MicroBatch | None:
+        """Return a micro-batch of some of four unlike examples, the same on all workers, if they can be fetched."""
+        return None
 
     def is_empty(self, reader: Reader) -> bool:
         """Say whether `in_order` is sure to give no worker anything. All workers call it, and get one answer."""
@@ -130,6 +151,13 @@ def cut(total: int, size: int, start: int = 0) -> list[int]:
     if len(edges) > 2 and size > 1 and total - edges[-2] == 1:
         del edges[-2]
     return edges
+
+
+def shrunk(place: str) -> UserError:
+    return UserError(
+        f"the run stands {place} into an epoch, and these data now end before that; "
+        "give it the same data, or train in another folder"
+    )
 
 
 def check_size(name: str, value: object) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samplewise.clock import Clock
+from samplewise.data.content import Content, content_of
 from samplewise.data.source import Identity, MicroBatch, Position, Reader, Share, Source, check_size, cut
 from samplewise.errors import UserError
 from samplewise.tensors import to_device
@@ -48,6 +49,9 @@ class Streams(Source):
 
     def identity(self) -> Identity:
         return {"kind": "streams", "elements": len(self.sequence)}
+
+    def content(self) -> Content:
+        return content_of(self.sequence)
 
     def cure_for_workers(self) -> str | None:
         return None if self.micro_size else "give micro_size= (--micro-batch)"

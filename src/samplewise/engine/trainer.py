@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -23,7 +23,10 @@ from samplewise.engine.evaluation.goals import Goal
 from samplewise.engine.evaluation.scoring import Evaluator, call_model, evaluation_mode
 from samplewise.engine.evaluation.validation import Validation
 from samplewise.engine.evaluation.weights import WeightsForUse
-from samplewise.engine.guards.habits import Habits, check_model
+from samplewise.engine.guards.draws import RoundDraws
+from samplewise.engine.guards.guards import Guards
+from samplewise.engine.guards.job import job_digest
+from samplewise.engine.guards.modes import check_model, wake_trainable_parts
 from samplewise.engine.inventory import Inventory
 from samplewise.engine.loop.agenda import Agenda
 from samplewise.engine.loop.hooks import Callback, Hooks
@@ -41,9 +44,10 @@ from samplewise.errors import UserError
 from samplewise.learners.learner import Learner
 from samplewise.learners.units import HalfLife, half_life
 from samplewise.objective.calling import Objective
+from samplewise.objective.scalars.reader import ScalarReader
 from samplewise.parallel import votes
 from samplewise.parallel.choice import choose_strategy
-from samplewise.parallel.process import settle
+from samplewise.parallel.process import follows_script_seed, settle
 from samplewise.runs.folder import RunFolder
 from samplewise.runs.reading import load_weights
 
@@ -62,7 +66,7 @@ class Trainer:
     If `run_dir` holds a checkpoint, the trainer starts from it; the last `keep` and the best are kept there.
     Otherwise it starts from the whole state of `fork_from`, another run's folder or one of its checkpoints.
     `average` is the half-life of a moving average of the weights, which evaluation and the saved model use.
-    `state` names objects with `state_dict` and `load_state_dict` to checkpoint, per worker. `epoch_size`
+    `state` names generators, and objects with `state_dict` and `load_state_dict`, to checkpoint. `epoch_size`
     is the examples in an epoch, for data that cannot tell. `compile` is True for `torch.compile`,
     "graphs" for CUDA graphs, or "max" for both. `shard` lists the classes of the blocks to shard over the workers, or
     is True to have them found. With no learner, a trainer only evaluates and predicts.
@@ -82,7 +86,7 @@ class Trainer:
         device: str | torch.device | None = None,
         precision: Literal["fp32", "bf16", "fp16"] = "fp32",
         compile: Compile = False,
-        state: Mapping[str, Stateful] | None = None,
+        state: Mapping[str, Stateful | torch.Generator] | None = None,
         epoch_size: int | None = None,
         average: str | Span | HalfLife | None = None,
         keep: int = 3,
@@ -96,26 +100,32 @@ class Trainer:
         check_model(model)
         epoch_size = None if epoch_size is None else check_size("epoch_size", epoch_size)
         decay = average if average is None or isinstance(average, HalfLife) else half_life(average)
+        is_from_script, state = seed is None and follows_script_seed(), state or {}
         seed, self.device = settle(seed, device)
+        seeder = seeds.Seeder(seed, self.device, [each for each in state.values() if isinstance(each, torch.Generator)])
+        seeder.is_from_script = is_from_script
         phases = phases if objective is None else [Phase("", objective, learner)]
         by_phase = learners_by_phase(phases, model)
         self.model = model
         self.learners = list(dict.fromkeys(each for learners in by_phase for each in learners))
+        self._job = "" if run_dir is None else job_digest(model, [phase.objective for phase in phases])
+        if self.learners:
+            wake_trainable_parts(model)
 
-        self._context = context = self._build_context(seed, shard, compile)
+        self._context = context = self._build_context(seeder, shard, compile)
         self.workers = context.workers
         self._precision = Precision(precision, self.device, caches_casts=context.strategy.caches_casts)
         self._average = None if decay is None else MovingAverage(context, decay)
         self._weights = WeightsForUse(context, self._average)
         self._state = RunState(
             context,
-            state or {},
+            state,
             common={"precision": self._precision.loss_scale} if self._precision.loss_scale.is_used else {},
             learned={"average": self._average} if self._average else {},
         )
         updates = self._build_updates(phases, by_phase, compile)
         self._step = Step(context, self._state, updates, self._average, epoch_size)
-        self._habits = Habits(context, saves=run_dir is not None)
+        self._guards = Guards(context, [*state.values()], saves=run_dir is not None)
 
         self.folder = None if run_dir is None else RunFolder(run_dir, check_size("keep", keep))
         definition = self._definition()
@@ -130,6 +140,8 @@ class Trainer:
         self.goal = Goal("loss", 1)
         """The validation metric that picks the best checkpoint."""
         self._reports = Reports(context, self._state, self._step, self.log)
+        self._scalar_readers: dict[Objective, ScalarReader] = {}
+        self._draws: RoundDraws | None = None
         self._is_looping = False
 
     @property
@@ -175,9 +187,11 @@ class Trainer:
         self._resumption.begin_stepping()
         self._saver.hold()
         if not self._is_looping:
-            self._habits.check_start(self.clock, [*self._state.user.parts.values()])
-            self._habits.check_progress(self.clock)
+            self._guards.check_start(self.clock)
+            self._guards.check_progress(self.clock)
             self._state.generators.driver = "script"
+        elif self._draws is not None:
+            self._draws.check_first_step(micro_batches)
         rank, count, before = self.workers.rank, self.workers.count, self.clock
         numbered = [
             as_micro_batch(rank + count * index, batch, self.device) for index, batch in enumerate(micro_batches)
@@ -212,7 +226,11 @@ class Trainer:
         loop = self._build_loop(until, validation, validate_every, best, checkpoint_every, callbacks)
         with self._looping("rounds"):
             self._state.generators.restore_for("rounds")
-            yield from loop.rounds()
+            self._draws = RoundDraws(self._context)
+            with closing(loop.rounds()) as rounds:
+                for clock in rounds:
+                    self._draws.begin_round(clock)
+                    yield clock
 
     def stop(self) -> None:
         """End the running `fit` or `rounds` after this step, as early stopping does. Any one worker may ask."""
@@ -267,18 +285,21 @@ class Trainer:
         with (
             self._explaining(),
             seeds.preserved(self.device),
+            self._context.seeder.keeping_own(),
             self._weights.lent(),
             evaluation_mode(self.model),
             self._context.strategy.ready(),
         ):
             yield
 
-    def _build_context(self, seed: int, shard: bool | Sequence[type[nn.Module]], compile: Compile) -> Context:
+    def _build_context(
+        self, seeder: seeds.Seeder, shard: bool | Sequence[type[nn.Module]], compile: Compile
+    ) -> Context:
         model, learners, device = self.model, self.learners, self.device
-        strategy = choose_strategy(model, learners, shard, seed, device)
+        strategy = choose_strategy(model, learners, shard, seeder.seed, device)
         if compile == "max" and not strategy.talks_during_passes:
             layout.put_channels_last(model, device)
-        inventory, seeder = Inventory(model, learners, strategy), seeds.Seeder(seed, device)
+        inventory = Inventory(model, learners, strategy)
         has_graphs = _CAPTURING[compile] is not cuda.Capturing.NONE
         memory = DeviceMemory(device, strategy, inventory, learners, seeder, has_graphs, keeps_data=compile == "max")
         workers = strategy.workers
@@ -322,14 +343,26 @@ class Trainer:
         elif best is not None or hooks.listeners("on_validation"):
             raise UserError("best=, early stopping and plateau decay watch the validation; pass validation= too")
         self.goal = validation.goal if validation else Goal(f"{step.updates[0].prefix}loss", 1)
+        job = self.workers.gather(self._job)[0]
         return Loop(
-            context, state, step, self._resumption, self._saver, self._reports, self._habits, agenda, hooks, validation
+            context,
+            state,
+            step,
+            self._resumption,
+            self._saver,
+            self._reports,
+            self._guards,
+            agenda,
+            hooks,
+            validation,
+            job,
         )
 
     def _definition(self) -> dict[str, Any]:
         """Return what a resumed run should have in common with the saved one, besides its parameters."""
         return {
             "seed": self.seed,
+            "overrides_script_seed": False,
             "precision": self._precision.name,
             "optimizers": [type(learner.optimizer).__name__ for learner in self.learners],
             "schedulers": [learner.scheduler and type(learner.scheduler).__name__ for learner in self.learners],
@@ -341,7 +374,7 @@ class Trainer:
     @contextmanager
     def _evaluator(self) -> Iterator[Evaluator]:
         with self.evaluating():
-            yield Evaluator(self._context, self.clock, self._state.course.micro_size)
+            yield Evaluator(self._context, self.clock, self._state.course.micro_size, self._scalar_readers)
 
     @contextmanager
     def _looping(self, driver: str) -> Iterator[None]:
@@ -350,7 +383,7 @@ class Trainer:
             with self._explaining():
                 yield
         finally:
-            self._is_looping = False
+            self._is_looping, self._draws = False, None
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samplewise.errors import require
-from samplewise.integrations.tracking import Line, Tracker
+from samplewise.integrations.tracking import Ending, Line, Tracker
 
 _TAG = "samplewise.id"
+_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _METRICS_AT_ONCE = 1000  # the server's limit
 
 
@@ -38,6 +39,8 @@ class MLflow(Tracker):
         self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
         self._tracking_uri = tracking_uri or self._mlflow.get_tracking_uri()
         self._run_name, self._params, self._tags = run_name, dict(params or {}), dict(tags or {})
+        # As in `mlflow.start_run`, the run that a launcher has named goes to the first who asks.
+        self._named_run = os.environ.pop("MLFLOW_RUN_ID", None)
         self._client: Any = None
         self._present: set[tuple[str, int, str]] = set()
         self.run_id: str | None = None
@@ -45,12 +48,7 @@ class MLflow(Tracker):
 
     def open(self, key: str, name: str, earlier: Sequence[Line]) -> None:
         client = self._client = self._mlflow.MlflowClient(self._tracking_uri)
-        experiment = self._experiment_id()
-        # MLflow chooses a run's id. A tag finds the run even if a kill fell before its answer.
-        found = client.search_runs([experiment], f"tags.`{_TAG}` = '{key}'")
-        run = (
-            found[0] if found else client.create_run(experiment, None, self._tags | {_TAG: key}, self._run_name or name)
-        )
+        run = self._find_or_create(key, name)
         self.run_id = run.info.run_id
         client.update_run(self.run_id, status="RUNNING")
         params = {_allowed(name): str(value) for name, value in self._params.items()}
@@ -74,8 +72,18 @@ class MLflow(Tracker):
         for start in range(0, len(new), _METRICS_AT_ONCE):
             self._client.log_batch(self.run_id, new[start : start + _METRICS_AT_ONCE], synchronous=True)
 
-    def close(self, has_finished: bool) -> None:
-        self._client.set_terminated(self.run_id, "FINISHED" if has_finished else "KILLED")
+    def close(self, ending: Ending) -> None:
+        self._client.set_terminated(self.run_id, _STATUS[ending])
+
+    def _find_or_create(self, key: str, name: str) -> Any:
+        client, tags = self._client, self._tags | {_TAG: key}
+        if self._named_run:
+            for tag, value in tags.items():
+                client.set_tag(self._named_run, tag, value)
+            return client.get_run(self._named_run)
+        # MLflow chooses a run's id. A tag finds the run even if a kill fell before its answer.
+        found = client.search_runs([experiment := self._experiment_id()], f"tags.`{_TAG}` = '{key}'")
+        return found[0] if found else client.create_run(experiment, None, tags, self._run_name or name)
 
     def _experiment_id(self) -> str:
         if self._experiment is None:

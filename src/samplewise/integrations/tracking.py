@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import samplewise as sw
 from samplewise.errors import warn, without_secrets
@@ -24,6 +24,8 @@ from samplewise.errors import warn, without_secrets
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 30.0
 _WARN_EVERY_SECONDS = 600.0
 _LINES_AT_ONCE = 200
+
+Ending = Literal["finished", "stopped", "failed"]
 
 
 class Line(NamedTuple):
@@ -61,7 +63,7 @@ class Tracker(sw.Callback):
     def write(self, lines: Sequence[Line]) -> None:
         raise NotImplementedError
 
-    def close(self, has_finished: bool) -> None:
+    def close(self, ending: Ending) -> None:
         raise NotImplementedError
 
     def on_start(self, trainer: sw.Trainer) -> None:
@@ -79,7 +81,11 @@ class Tracker(sw.Callback):
             self._add(_line(self._count, trainer.clock._asdict(), split, metrics))
 
     def on_end(self, trainer: sw.Trainer) -> None:
-        self._end(has_finished=True)
+        self._end(ending="finished")
+
+    def on_failure(self, trainer: sw.Trainer, error: BaseException) -> None:
+        is_stopped = not isinstance(error, Exception) or type(error).__name__ == "TrialPruned"  # Optuna's
+        self._end(ending="stopped" if is_stopped else "failed")
 
     def send(self, run: str | os.PathLike[str]) -> None:
         """Send the log of a run folder on this machine whose training has ended, as far as the tracker lacks it."""
@@ -88,7 +94,7 @@ class Tracker(sw.Callback):
             raise sw.UserError(f"{run} has no metrics.jsonl; give the folder that a training run wrote")
         self._adopt_key(folder, lambda name, text: (folder / name).write_text(text))
         self.open(self._key, folder.absolute().name, _read_log(folder))
-        self.close(has_finished=True)
+        self.close(ending="finished")
 
     def _adopt_key(self, folder: Path, write_text: Callable[[str, str], object]) -> None:
         # Not in `state_dict`: a run may be killed before its first checkpoint, and a fork is a run of its own.
@@ -103,20 +109,20 @@ class Tracker(sw.Callback):
 
     def _begin(self, name: str, folder: Path | None) -> None:
         if self._is_open:  # the last loop was left early
-            self._add(partial(self.close, False))
+            self._add(partial(self.close, "stopped"))
         earlier = [] if folder is None else _read_log(folder)
         self._count, self._is_open = earlier[-1].number if earlier else 0, True
         self._hurry.clear()
         self._add(partial(self.open, self._key, name, earlier))
         atexit.unregister(self._end)
-        atexit.register(self._end, has_finished=False)
+        atexit.register(self._end, ending="stopped")
 
-    def _end(self, has_finished: bool) -> None:
+    def _end(self, ending: Ending) -> None:
         if not self._is_open:
             return
         self._is_open = False
         atexit.unregister(self._end)
-        self._add(partial(self.close, has_finished))
+        self._add(partial(self.close, ending))
         self._hurry.set()
         with self._changed:
             if not self._changed.wait_for(lambda: not self._work, self._patience):

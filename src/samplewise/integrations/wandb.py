@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from samplewise.errors import UserError, require, suggest
-from samplewise.integrations.tracking import Line, Tracker
+from samplewise.integrations.tracking import Ending, Line, Tracker
 
 _STEPS, _LINE = "clock/steps", "clock/line"
 
@@ -44,6 +44,6 @@ class WandB(Tracker):
             clock = {f"clock/{unit}": count for unit, count in line.clock.items()}
             self.run.log({**line.metrics, **clock, _LINE: line.number})
 
-    def close(self, has_finished: bool) -> None:
-        self.run.finish(exit_code=0 if has_finished else 1)
+    def close(self, ending: Ending) -> None:
+        self.run.finish(exit_code=0 if ending == "finished" else 1)
         self.run = None

@@ -16,6 +16,7 @@ from samplewise.errors import RunError, UserError, warn
 from samplewise.learners.clipping import Clip, GlobalNorm, TensorNorm, Value, partial_norms, stored_values
 from samplewise.learners.fused import FusedStep
 from samplewise.learners.hyperparameters import Hyperparameters, Setting
+from samplewise.learners.masters import Masters
 from samplewise.learners.schedulers import Scheduler
 from samplewise.learners.units import HalfLife
 from samplewise.parallel.all_reduce import AllReduce
@@ -70,6 +71,7 @@ class Learner:
         """The rate and the gradient norms of the latest update, as the logs show them."""
         self._hyperparameters = Hyperparameters(optimizer, hyperparameters)
         self._fused = FusedStep(optimizer, steps_scheduler=scheduler is not None)
+        self._masters = Masters(optimizer)
         self._skip: Tensor | None = None
         arguments = inspect.signature(optimizer.step).parameters
         self._takes_samples = "samples" in arguments
@@ -97,9 +99,11 @@ class Learner:
 
     def refresh(self) -> None:
         """Expect that the parameters or the optimizer's state have been changed from outside."""
+        self._masters.refresh()
         self._fused.recheck()
         if self.has_modes:
-            self.optimizer.train()  # type: ignore[attr-defined]
+            with self._masters.in_place():
+                self.optimizer.train()  # type: ignore[attr-defined]
 
     def prepare_for_shards(self) -> None:
         """Refuse what cannot work on shards. One worker does so too, so that a laptop's script runs on a cluster."""
@@ -126,7 +130,8 @@ class Learner:
         if not self.has_modes:
             return False
         before = [parameter.detach().clone() for parameter in self.parameters]
-        self.optimizer.eval()  # type: ignore[attr-defined]
+        with self._masters.in_place():
+            self.optimizer.eval()  # type: ignore[attr-defined]
         return not all(map(torch.equal, before, self.parameters))
 
     def driven_options(self) -> Iterable[str]:
@@ -156,7 +161,9 @@ class Learner:
         return "samples" in bounds or self._hyperparameters.needs_samples
 
     def can_skip_on(self, device: torch.device) -> bool:
-        return not self.may_draw_random_numbers and not self.sync.has_local_updates and self._fused.can_skip(device)
+        return not (
+            self.may_draw_random_numbers or self.sync.has_local_updates or self._masters
+        ) and self._fused.can_skip(device)
 
     def update_unless(self, skip: Tensor, clock: Clock, size: Clock, factor: Any, norm: Any) -> Callable[[bool], None]:
         """Do `update` with tensors for numbers. Tell the result, before the next one, whether it was made."""
@@ -184,6 +191,21 @@ class Learner:
         closure: Callable[[], float] | None = None,
     ) -> None:
         """Make one update of `size` at `clock`. The mean gradient is `factor * .grad`, and has this `norm`."""
+        if not self._masters:
+            return self._update(clock, size, factor, norm, closure)
+        with self._masters.in_place():
+            return self._update(clock, size, factor, norm, closure and self._on_weights(closure))
+
+    def _on_weights(self, closure: Callable[[], float]) -> Callable[[], float]:
+        def evaluate() -> float:
+            with self._masters.set_aside():
+                return closure()
+
+        return evaluate
+
+    def _update(
+        self, clock: Clock, size: Clock, factor: float, norm: float, closure: Callable[[], float] | None
+    ) -> None:
         if self._hyperparameters.settings:
             self._hyperparameters.apply(clock, size)
         self._note_update(clock, norm)
@@ -208,9 +230,20 @@ class Learner:
         with torch.no_grad():
             self._scale_gradients(self._clip(factor, norm))
 
+    def record(self, size: Clock) -> None:
+        """Take note of a local update, before it is made."""
+        with self._masters.in_place():
+            self.sync.record(self.parameters, size)
+
+    def catch_up_scheduler(self, updates: int, clock: Clock) -> None:
+        """Step a scheduler that stands at its start to where it would be after so many updates."""
+        if self._scheduler is not None:
+            self._scheduler.replay(updates, clock)
+
     def merge(self, workers: Workers) -> None:
         """Give all workers the same weights again, after local updates."""
-        self.sync.merge(self.parameters, workers)
+        with self._masters.in_place():
+            self.sync.merge(self.parameters, workers)
         if self.sync.reset_momentum:
             # Adagrad alone builds its state in advance, and may not find it missing.
             kind, groups = type(self.optimizer), [{"params": self.parameters}]

@@ -37,6 +37,17 @@ class Scheduler:
         if getattr(self.scheduler, "t_in_epochs", False):
             self.scheduler.step(_EPOCH.periods(Clock(epochs=_EPOCH.read(size) + clock.epochs)))
 
+    def replay(self, updates: int, clock: Clock) -> None:
+        self._updates = 0
+        try:
+            for _ in range(updates):
+                self.step(clock, Clock())
+        except ValueError as error:
+            raise UserError(
+                f"the run has made {updates:,} updates, and its {type(self.scheduler).__name__} ends before that "
+                f"({error}); a scheduler counts from the start of the run, so give it a longer schedule"
+            ) from error
+
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self._updates, "state": self.scheduler.state_dict()}
 

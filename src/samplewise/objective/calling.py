@@ -50,6 +50,8 @@ class Output:
     """The loss and the metrics, detached."""
     state: Any = None
     collected: dict[str, Collected] | None = None
+    has_scalars: bool = False
+    """Whether a scalar tensor has been taken for a mean over the examples. `ScalarReader` finds what it is."""
 
     def counts(self) -> list[Number]:
         return [count for _, _, count in self.loss]
@@ -81,46 +83,74 @@ class Objective:
         if isinstance(function, WholeBatch):
             self._encode, function = autocast(compiled(function.encode)), function.loss
         self._function = autocast(compiled(function))
-        self._eager = autocast(eager)
-        self._model = model
+        self._plain, self._eager = eager, autocast(eager)
+        self.model = model
 
     def __call__(self, micro_batch: MicroBatch, clock: Clock, state: Any = None) -> Output:
-        returned = self._function(self._model, micro_batch.data, **self._extras(clock, state))
-        return self.read(returned, micro_batch.examples)
+        return self.read(self.call(micro_batch, clock, state), micro_batch.examples)
+
+    def call(self, micro_batch: MicroBatch, clock: Clock, state: Any = None) -> Any:
+        return self._function(self.model, micro_batch.data, **self._extras(clock, state))
+
+    def uncompiled(self, micro_batch: MicroBatch, clock: Clock) -> Any:
+        """For trials, since compiling each size that is tried would be slow."""
+        return self._eager(self.model, micro_batch.data, **self._extras(clock, None))
+
+    def plain(self, micro_batch: MicroBatch, clock: Clock) -> Any:
+        """For trials, without autocast too."""
+        return self._plain(self.model, micro_batch.data, **self._extras(clock, None))
 
     def trial_pass(self, micro_batch: MicroBatch, clock: Clock) -> object:
-        """Return the tensors of a pass that only measures memory. Compiling each size that is tried would be slow."""
-        if self.is_coupled:
-            return self._eager(self._model, micro_batch.data)
-        return self.read(
-            self._eager(self._model, micro_batch.data, **self._extras(clock, None)), micro_batch.examples
-        ).loss
+        """Return the tensors of a pass that only measures memory."""
+        returned = self.uncompiled(micro_batch, clock)
+        return returned if self.is_coupled else self.read(returned, micro_batch.examples).loss
 
     def encode(self, micro_batch: MicroBatch) -> Rows:
         """With `couple`, this takes the place of a call if the objective `is_coupled`."""
-        return as_rows(self._encode(self._model, micro_batch.data))
+        return as_rows(self._encode(self.model, micro_batch.data))
 
     def couple(self, rows: Sequence[Tensor], examples: int) -> Output:
-        return self.read(self._function(self._model, *rows), examples)
+        return self.read(self._function(self.model, *rows), examples)
 
     def read(self, returned: Any, examples: int) -> Output:
-        if type(returned) is Tensor or not isinstance(returned, Mapping):
-            return _read_loss(returned, examples)
-        if "loss" not in returned:
-            raise UserError(f"the objective returned {list(returned)}; add the key 'loss'")
-        output = _read_loss(returned["loss"], examples)
-        for metric, value in returned.items():
+        if type(returned) is Tensor and returned.ndim == 1 and returned.dtype is torch.float32:
+            # A sum in the graph would cost a small model 4% of its step.
+            count = returned.shape[0]
+            return Output([(1.0, returned, count)], count, {LOSS: [(1.0, returned.detach(), count)]})
+        terms = self.terms_in(returned)
+        loss, samples = counted(terms[LOSS], examples), terms[LOSS][0].samples
+        means = {name: detached(loss if name == LOSS else counted(each, examples)) for name, each in terms.items()}
+        output = Output(loss, examples if samples is None else samples, means)
+        output.has_scalars = any(
+            term.denominator is None and isinstance(term.total, Tensor)
+            for name, each in terms.items()
+            if name != LOSS or self.declared_counts is None
+            for term in each
+        )
+        for metric, value in returned.items() if isinstance(returned, Mapping) else ():
             if metric == "state":
                 output.state = map_tensors(Tensor.detach, value)
             elif isinstance(value, Derived):
                 self.formulas[metric] = value.function
-                for argument, mean in enumerate(value.means):
-                    output.means[Name(metric, argument)] = _read_metric(mean, metric, examples)
-            elif isinstance(value, Collected) and metric != "loss":
+            elif isinstance(value, Collected):
                 output.collected = (output.collected or {}) | {metric: value}
-            elif metric != "loss":
-                output.means[Name(metric)] = _read_metric(value, metric, examples)
         return output
+
+    @staticmethod
+    def terms_in(returned: Any) -> dict[Name, Sequence[Term]]:
+        """Return the terms of the loss, and then those of each metric or argument of a derived one."""
+        if not isinstance(returned, Mapping):
+            return {LOSS: terms_of(returned, "the loss")}
+        if "loss" not in returned:
+            raise UserError(f"the objective returned {list(returned)}; add the key 'loss'")
+        terms: dict[Name, Sequence[Term]] = {LOSS: terms_of(returned["loss"], "the loss")}
+        for metric, value in returned.items():
+            if isinstance(value, Derived):
+                for argument, mean in enumerate(value.means):
+                    terms[Name(metric, argument)] = terms_of(mean, f"the metric {metric!r}")
+            elif metric not in ("loss", "state") and not isinstance(value, Collected):
+                terms[Name(metric)] = terms_of(value, f"the metric {metric!r}")
+        return terms
 
     def _extras(self, clock: Clock, state: Any) -> dict[str, Any]:
         extras: dict[str, Any] = {"clock": clock} if self.takes_clock else {}
@@ -138,29 +168,15 @@ class Objective:
             self.formulas |= {name: pickle.loads(copy) for name, copy in share.items() if name not in self.formulas}
 
 
-def _read_loss(loss: Any, examples: int) -> Output:
-    if type(loss) is Tensor and loss.ndim == 1 and loss.dtype is torch.float32:
-        # A sum in the graph would cost a small model 4% of its step.
-        count = loss.shape[0]
-        return Output([(1.0, loss, count)], count, {LOSS: [(1.0, loss.detach(), count)]})
-    terms = terms_of(loss, "the loss")
-    samples, counted = terms[0].samples, _counted(terms, examples)
-    return Output(counted, examples if samples is None else samples, {LOSS: _detached(counted)})
-
-
-def _read_metric(value: Any, metric: str, examples: int) -> Terms:
-    return _detached(_counted(terms_of(value, f"the metric {metric!r}"), examples))
-
-
-def _counted(terms: Sequence[Term], examples: int) -> Terms:
-    """A scalar is a mean over the examples: its total is the scalar times their number."""
+def counted(terms: Sequence[Term], examples: int) -> Terms:
+    """A scalar counts as a mean over the examples: its total is the scalar times their number."""
     return [
         (weight * examples, total, examples) if count is None else (weight, total, count)
         for weight, total, count, _ in terms
     ]
 
 
-def _detached(terms: Terms) -> Terms:
+def detached(terms: Terms) -> Terms:
     return [(weight, total.detach() if isinstance(total, Tensor) else total, count) for weight, total, count in terms]
 
 

@@ -15,7 +15,7 @@ _NARROW = (torch.float16, torch.bfloat16)
 
 
 class Term(NamedTuple):
-    """`weight * total / denominator`. With none, `total` is already a mean over the micro-batch's examples."""
+    """`weight * total / denominator`. With none, `total` is a scalar as the objective has computed it."""
 
     weight: float
     total: Number

@@ -19,6 +19,8 @@ class Name(NamedTuple):
 
     metric: str
     argument: int | None = None
+    has_leaves: bool = False
+    """Whether the terms are those of a traced scalar, which `ScalarReader.fold` has yet to compute."""
 
 
 LOSS = Name("loss")
@@ -65,7 +67,7 @@ class Sums:
     def metrics(self, formulas: Formulas, prefix: str = "") -> dict[str, float]:
         """Return each metric. One with no samples is NaN; a derived one needs its formula."""
         metrics = {}
-        for metric, argument in self.means:
+        for metric, argument, _ in self.means:
             if argument is None:
                 metrics[prefix + metric] = self.mean(Name(metric))
             elif argument == 0 and metric in formulas:
@@ -94,10 +96,12 @@ class Sums:
 class Totals:
     """What micro-batches have returned. It stays on the device, until `read` fetches all of it as one tensor."""
 
-    __slots__ = ("_rows", "examples", "states")
+    __slots__ = ("_rows", "examples", "has_scalars", "states")
 
     def __init__(self) -> None:
         self.examples = 0
+        self.has_scalars = False
+        """Whether a scalar was among them, which has been taken for a mean over its micro-batch's examples."""
         self.states: dict[int, Any] = {}
         """What the objective carries over to the next batch, by micro-batch."""
         self._rows: list[tuple[int, Number, dict[Name, Terms]]] = []

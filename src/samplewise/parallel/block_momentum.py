@@ -122,7 +122,7 @@ class LocalUpdates(Strategy):
 
     def before_update(self, learner: Synced, clock: Clock, size: Clock) -> None:
         if learner.sync.is_local(clock):
-            learner.sync.record(learner.parameters, size)
+            learner.record(size)
 
     def after_update(self) -> None:
         self._merge([learner for learner in self._learners if learner.sync.is_due()])

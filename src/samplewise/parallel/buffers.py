@@ -16,6 +16,8 @@ from samplewise.parallel.all_reduce import Buckets, average
 from samplewise.parallel.workers import Workers
 from samplewise.tensors import is_continuous, is_ordinary, named_modules, summing_dtype
 
+_LOOKS_FOR_QUEUES = 4
+
 
 class Buffers:
     """The buffers that are in the model's `state_dict`. The others are caches and constants."""
@@ -29,6 +31,9 @@ class Buffers:
         self._tensors: list[Tensor] = []
         self._before = self._after = Buckets([])
         self._changes: list[Tensor] = []
+        self._looks_left = _LOOKS_FOR_QUEUES
+        self._queue: tuple[str, int] | None = None
+        """A buffer that a micro-batch has used as a queue, and that micro-batch's examples."""
 
     def named(self) -> dict[str, Tensor]:
         return dict(zip(self._slots, self.current(), strict=True))
@@ -56,8 +61,15 @@ class Buffers:
         self._changes = []
         self.assign(self._before)
 
+    def undo_pass(self) -> None:
+        """Undo what has changed since the last micro-batch was collected."""
+        self.assign(self._before)
+
     def collect(self, examples: int, number: int) -> None:
         """Note how a micro-batch has changed the buffers, and rewind them for the next."""
+        if self._looks_left and self._slots and self.have_kept_their_form():
+            self._looks_left -= 1
+            self._queue = self._queue or self._find_queue(examples)
         self.count_changes(examples)
         self.assign(self._before)
 
@@ -90,6 +102,12 @@ class Buffers:
         """Apply the mean of the changes that were collected."""
         if not self._slots or not examples:
             return
+        if self._queue is not None and self._queue[1] < examples:
+            raise UserError(
+                f"the buffer {self._queue[0]!r} takes a row for each example, as a queue does, and the mean over "
+                "micro-batches would ruin it; change it outside the objective, as in a callback, or in the loss of "
+                "sw.whole_batch, or do not split the batch"
+            )
         if over_workers:
             self._workers.sum_(self._totals())
         for total, before, after in zip(self._totals(), self._before.flat, self._after.flat, strict=True):
@@ -153,6 +171,14 @@ class Buffers:
             if id(buffer) in kept and _can_change(buffer)
         }
 
+    def _find_queue(self, examples: int) -> tuple[str, int] | None:
+        modules = named_modules(self._model)
+        for (name, after), before in zip(self.named().items(), self._before.views, strict=True):
+            is_torchs = type(modules[name.rpartition(".")[0]]).__module__.startswith("torch")
+            if examples and not (is_torchs and _is_statistic(name)) and _is_queue(before, after, examples):
+                return name, examples
+        return None
+
     def _note_new_shape(self, name: str, tensor: Tensor) -> None:
         """Quantization observers, say, take their shape from their first input."""
         if self._has_shared:
@@ -206,6 +232,24 @@ class OrderedBuffers(Buffers):
             for total, change in zip(self._totals(), changes, strict=True):
                 total.add_(change.to(total.device))
         super().merge(examples, over_workers=False)
+
+
+def _is_statistic(name: str) -> bool:
+    return name.endswith(("running_mean", "running_var", "min_val", "max_val", "scale", "zero_point"))
+
+
+def _is_queue(before: Tensor, after: Tensor, examples: int) -> bool:
+    """Say whether new rows have pushed the others along an axis, or have overwritten one run of them."""
+    for axis in range(before.ndim) if not torch.equal(before, after) else ():
+        old, new = (each.movedim(axis, 0).reshape(each.shape[axis], -1) for each in (before, after))
+        if len(old) <= examples:
+            continue
+        changed = (old != new).any(1).nonzero()[:, 0].tolist()
+        is_one_run = len(changed) == examples and changed[-1] - changed[0] == examples - 1
+        kept = ((new[examples:], old[:-examples]), (new[:-examples], old[examples:]))
+        if is_one_run or any(torch.equal(*pair) for pair in kept):
+            return True
+    return False
 
 
 def _can_change(buffer: Tensor) -> bool:

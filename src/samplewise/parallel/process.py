@@ -23,6 +23,8 @@ _LONGEST_TIMEOUT = timedelta(hours=500)  # its milliseconds have to fit in 32 bi
 class _Process:
     workers: Workers | None = None
     seed: int | None = None
+    """That of `setup`."""
+    has_seeded: bool = False
     device: torch.device | None = None
 
 
@@ -49,24 +51,40 @@ def setup(
             f"timeout={timeout!r} comes too late: the workers have joined, and wait {workers.timeout}; "
             "give it to the first call of sw.setup, or to your own init_process_group"
         )
-    torch.manual_seed(seed)
-    seeds.reseed(seed % 2**32)
+    _seed_all(seed)
     return _process.device
 
 
 def settle(seed: int | None, device: str | torch.device | None) -> tuple[int, torch.device]:
-    """Return the seed and device to use: those given, or else those of `setup`, which runs if it has not."""
-    if _process.seed is None or _process.device is None:
-        seed, chosen = seed or 0, setup(seed or 0, device=device)
+    """Return the seed and device to use: those given, or else those of `setup`, or else the script's torch seed."""
+    if _process.device is None or device is not None:
+        chosen = choose_device(device)
+        _process.device = _process.device or chosen
     else:
-        seed = _process.seed if seed is None else check_seed(seed)
-        chosen = _process.device if device is None else choose_device(device)
+        chosen = _process.device
+    if _process.seed is None and (seed is not None or _script_seed() is None) and not _process.has_seeded:
+        _seed_all(check_seed(seed or 0))
     _check_own_gpu(chosen)
-    return seed, chosen
+    return current_workers().from_leader(current_seed) if seed is None else check_seed(seed), chosen
 
 
 def current_seed() -> int:
-    return _process.seed or 0
+    return _script_seed() or 0 if _process.seed is None else _process.seed
+
+
+def follows_script_seed() -> bool:
+    return _process.seed is None
+
+
+def _script_seed() -> int | None:
+    """Return what the script gave to `torch.manual_seed`. The seed that torch starts with by itself is far larger."""
+    return seed if (seed := torch.initial_seed()) < 2**32 else None
+
+
+def _seed_all(seed: int) -> None:
+    torch.manual_seed(seed)
+    seeds.reseed(seed % 2**32)
+    _process.has_seeded = True
 
 
 def check_seed(seed: int) -> int:

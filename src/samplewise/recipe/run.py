@@ -70,7 +70,9 @@ class Run(Generic[S]):
         """What `remember` has stored."""
         self._facts_type: type | None = getattr(recipe, "Facts", None)
         if problem := stored_facts.misfit(self.facts, self._facts_type):
-            raise UserError(f"{folder / stored_facts.NAME} is damaged: {problem}; restore it from a backup of the run")
+            raise UserError(
+                f"{folder / stored_facts.NAME} has changed since training: {problem}; restore it from a backup"
+            )
         self._used: set[str] = set()
         self._documents = dict(documents or {})
         self._build_trainer = build_trainer

@@ -64,6 +64,11 @@ class Checkpoint:
     def decoded(self) -> Saved:
         return Saved(self.weights, **{name: encoding.decode(part, self.tensors) for name, part in self.state.items()})
 
+    def is_suspect(self) -> bool:
+        """Say whether the updates before it did not look healthy."""
+        health = encoding.decode(dict(self.state["common"]["dict"]).get("health"), self.tensors)
+        return health is not None and health["candidate"] is None
+
     def joined(self, join: shards.Join) -> "Checkpoint":
         """Return it with one tensor, made by `join`, in place of the shards of each sharded one."""
         if not any(shards.MARK in name for name in (*self.weights, *self.tensors)):
@@ -186,8 +191,10 @@ def _store(checkpoint: Path, tensors: Mapping[str, Tensor], earlier: Mapping[str
         if key not in earlier:
             write(path)
             continue
-        with suppress(FileNotFoundError):
-            _path_in(earlier[key], key).replace(path)
+        # A link leads into another run, whose files stay where they are.
+        if (source := _path_in(earlier[key], key)).resolve().is_relative_to(checkpoint.parent.resolve()):
+            with suppress(FileNotFoundError):
+                source.replace(path)
         if not _are_same(_open(path), tensor):
             files.replace(path, write)
     if tensors.keys() & earlier.keys():
@@ -198,7 +205,12 @@ def load_large(checkpoint: Path, checksums: Collection[str], *, checks: bool = T
     """Return, by checksum, those of the tensors whose files are sound. They are mapped, and read when they are used."""
     # All are opened before the slow check, since a live run may remove them meanwhile. It may also move one between
     # the two places, and only in this direction.
-    opened = {key: _open(_path_in(checkpoint, key), _path_in(checkpoint.parent, key)) for key in checksums}
+    opened = {
+        key: _open(
+            _path_in(checkpoint, key), _path_in(checkpoint.parent, key), _path_in(checkpoint.resolve().parent, key)
+        )
+        for key in checksums
+    }
     return {
         key: tensor
         for key, tensor in opened.items()

@@ -40,4 +40,5 @@ def oldest_first(names: Iterable[str]) -> list[str]:
 def to_keep(names: Sequence[str], keep: int, references_of: Callable[[str], References]) -> set[str]:
     """Return the last few, and the best and the healthy one as they stood for each, in case the run falls back."""
     recent = names[-keep:]
-    return set(recent).union(*(references_of(name).checkpoints for name in recent))
+    kept = set(recent).union(*(references_of(name).checkpoints for name in recent))
+    return kept.union(*(references_of(name).checkpoints for name in kept))

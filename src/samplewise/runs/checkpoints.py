@@ -105,7 +105,8 @@ class Checkpoints:
     def tidy(self) -> None:
         """Before a run goes on: remove half-written checkpoints, and move damaged and diverged ones out of its way."""
         for leftover in self.folder.glob(".*.partial"):
-            shutil.rmtree(leftover)
+            _remove(leftover)
+        self._leave_shared_tensors()
         for leftover in self.folder.glob(f"{TENSORS}/.*.partial"):
             leftover.unlink(missing_ok=True)
         # The newest goes last, so that after a kill in between the run takes the same decision again.
@@ -176,7 +177,7 @@ class Checkpoints:
             wanted = to_keep(names, self.keep, self.references) | self._pinned
             doomed = [(self.folder / n).rename(self._unfinished(n)) for n in names if n not in wanted]
             for path in doomed:
-                shutil.rmtree(path)
+                _remove(path)
             checkpoint_files.remove_all_but(self.folder, self._tensors_in_use())
 
     def references(self, name: str) -> References:
@@ -186,6 +187,19 @@ class Checkpoints:
             return references_in((self.folder / name / STATE).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return References()
+
+    def _leave_shared_tensors(self) -> None:
+        """If the folder of tensors is a link to another run's, take copies, since each run prunes its own."""
+        shared = self.folder / TENSORS
+        if shared.is_symlink() and any(shared.resolve().parent.glob("step-*")):
+            own = self._unfinished(TENSORS)
+            with files.writing(shared):
+                own.mkdir()
+                for key in self._tensors_in_use():
+                    with suppress(FileNotFoundError):
+                        shutil.copy(shared / f"{key}.safetensors", own)
+                shared.unlink()
+                own.rename(shared)
 
     def _start(self, write: Callable[[], None]) -> None:
         self.wait()
@@ -291,10 +305,14 @@ class Checkpoints:
         problem = f"{checkpoint_files.locate(path, key)}, which holds {names[key]}, is missing or altered"
         if key not in found:
             raise Damaged(problem)
-        warn(f"{problem}; using an exact copy from the model, which the next checkpoint will store again")
+        warn(f"{problem}; using an exact copy from the script, which the next checkpoint will store again")
         return found
 
     def _spares(self) -> Iterator[object]:
         yield from self.spares()
         with suppress(OSError, SafetensorError):
             yield from load_file(self.folder.parent / MODEL).values()
+
+
+def _remove(checkpoint: Path) -> None:
+    checkpoint.unlink() if checkpoint.is_symlink() else shutil.rmtree(checkpoint)

@@ -14,7 +14,7 @@ from samplewise.runs import files, shards
 from samplewise.runs.checkpoint_files import Checkpoint
 from samplewise.runs.checkpoint_index import MODEL, SUMMARY
 from samplewise.runs.logs import Logs
-from samplewise.runs.reading import checkpoints_in
+from samplewise.runs.reading import checkpoints_in, read_summary
 from samplewise.runs.remote import download
 from samplewise.runs.remote.store import Store
 from samplewise.runs.remote.upload import Uploader
@@ -139,10 +139,7 @@ class RunFolder:
         self.write_text(SUMMARY, json.dumps(summary, indent=2) + "\n")
 
     def summary(self) -> dict[str, Any]:
-        try:
-            return dict(json.loads((self.path / SUMMARY).read_bytes()))
-        except (OSError, ValueError, TypeError, RecursionError):
-            return {}
+        return read_summary(self.path)
 
     def _refresh(self, store: Store) -> None:
         listing = download.refresh(store)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from samplewise.parallel.process import current_workers
 from samplewise.parallel.workers import Workers
 from samplewise.runs import encoding
 from samplewise.runs.checkpoint_files import Checkpoint
-from samplewise.runs.checkpoint_index import MANIFEST, MODEL, NAME
+from samplewise.runs.checkpoint_index import MANIFEST, MODEL, NAME, SUMMARY
 from samplewise.runs.checkpoints import Checkpoints
 from samplewise.runs.remote import download
 from samplewise.runs.shards import NEEDS_SHARED_FOLDER
@@ -68,6 +68,31 @@ def read_checkpoint(place: str | os.PathLike[str]) -> Checkpoint:
             f"{place} holds no checkpoint; give the folder of a run that has saved, or one in its checkpoints"
         )
     return checkpoint
+
+
+def read_for_fork(place: str | os.PathLike[str], spares: Callable[[], Iterable[object]]) -> Checkpoint:
+    """Do `read_checkpoint`, but of a run that has diverged, return the last healthy checkpoint."""
+    path = download.local_copy(place)
+    checkpoints = checkpoints_in(path.parent if _is_checkpoint(path) else path / "checkpoints")
+    checkpoints.spares = spares
+    if _is_checkpoint(path):
+        return checkpoints.named(path.name)
+    summary = read_summary(path)
+    if summary.get("status") != "diverged":
+        newest = checkpoints.newest() or read_checkpoint(place)
+        # It was killed, or is still running, after its loss has exploded or while it skips updates.
+        is_suspect = summary.get("status") in ("running", "interrupted") and newest.is_suspect()
+        return checkpoints.named(str(newest.healthy)) if is_suspect and newest.healthy else newest
+    if (healthy := summary.get("healthy_checkpoint")) not in checkpoints.names():
+        raise UserError(f"{place} has diverged, and has no healthy checkpoint to fork from; start a new run")
+    return checkpoints.named(str(healthy))
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / SUMMARY).read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError):
+        return {}
 
 
 def find_weights(place: str | os.PathLike[str]) -> Checkpoint:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samplewise import seeds
+from samplewise.data.content import Content, content_of
 from samplewise.data.examples import Draw, Examples
 from samplewise.data.lazy.permutation import permuted
 from samplewise.data.source import Identity
@@ -38,6 +39,10 @@ class Lazy(ABC):
     @abstractmethod
     def identity(self) -> Identity:
         """Return what the examples and their order depend on."""
+
+    def content(self) -> Content:
+        """Return what tells these data from others of the same identity. Files have their checksums in that."""
+        return ()
 
     def file_names(self) -> list[str]:
         """Return the files whose checksums are in the identity."""
@@ -85,6 +90,9 @@ class Indexed(Lazy):
 
     def identity(self) -> Identity:
         return {"kind": "data set", "examples": self.count}
+
+    def content(self) -> Content:
+        return content_of(self._examples.data)
 
     def read(self, items: Sequence[Item]) -> list[Any]:
         return self._examples.read_together([item.number for item in items]) or [None] * len(items)

@@ -104,7 +104,8 @@ def _numbered(pattern: str) -> list[str]:
 
 
 def _matches(pattern: str, suffixes: Collection[str]) -> list[File]:
-    system, path = _located(pattern, os.getpid())
+    # A relative path means another file in another working folder, so it is never looked up in the cache.
+    system, path = (_located if "://" in pattern else _located.__wrapped__)(pattern, os.getpid())
     system.invalidate_cache()
     is_web, is_local = pattern.startswith(("http://", "https://")), "file" in system.protocol
     # In a web address, a question mark begins the query.

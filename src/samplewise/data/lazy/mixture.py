@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from samplewise import seeds
+from samplewise.data.content import Content, joined
 from samplewise.data.examples import Draw, examples_of, is_indexable
 from samplewise.data.lazy.base import UNKNOWN, Indexed, Item, Lazy, read_by_part
 from samplewise.data.source import Identity
@@ -68,6 +69,9 @@ class Mixture(Lazy):
             facts |= {f"source {number}": own.pop("kind")}
             facts |= {f"{key} in source {number}": value for key, value in own.items()}
         return facts | {"checksums": checksums} if checksums else facts
+
+    def content(self) -> Content:
+        return joined([source.content() for source in self.sources])
 
     def file_names(self) -> list[str]:
         return [name for source in self.sources for name in source.file_names()]

@@ -2,6 +2,7 @@
 
 import io
 import operator
+import re
 import struct
 import zlib
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ from samplewise.errors import UserError
 
 _SAMPLE_BYTES = 16 << 10
 _LLM_C_TYPES, _LLM_C_HEADER_BYTES = {20240520: "<u2", 20240801: "<u4"}, 1024
+_MEGATRON_MAGIC = b"MMIDIDX\0\0"
+_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
 
 
 class _TokenFile(NamedTuple):
@@ -33,7 +36,8 @@ class Tokens(Lazy):
     """Consecutive windows `(inputs, targets)` of `length` tokens, as int64, with the targets one step ahead.
 
     `files` is a path, a folder, a pattern, a URL, or a list of them. A `.npy` file holds one row of integers. A `.bin`
-    file holds bare tokens of `dtype`, by default uint16, or begins with llm.c's header. No window spans two files.
+    file begins with llm.c's header, has Megatron's `.idx` beside it, or holds bare tokens of `dtype`, by default
+    uint16. No window spans two files.
     """
 
     def __init__(self, files: Files, length: int, *, dtype: DTypeLike | None = None) -> None:
@@ -86,18 +90,16 @@ def _examine(file: File, wanted: DTypeLike | None) -> _TokenFile:
     head = samples[0]
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         dtype, header_bytes, tokens = _read_npy_header(file, head)
-    elif not str(file).lower().endswith(".bin"):
-        raise UserError(f"{file} is not a .npy file, and is not named .bin; tokenize it, and write it with numpy.save")
+    elif not str(file).lower().endswith(".bin") and wanted is None:
+        raise UserError(
+            f"{file} is not a .npy file, and is not named .bin; if it holds bare tokens, pass their type, as in "
+            "dtype='uint16', and otherwise tokenize it, and write it with numpy.save"
+        )
     elif len(head) >= _LLM_C_HEADER_BYTES and (header := struct.unpack_from("<3i", head))[0] in _LLM_C_TYPES:
         dtype, header_bytes, tokens = np.dtype(_LLM_C_TYPES[header[0]]), _LLM_C_HEADER_BYTES, header[2]
     else:
-        dtype, header_bytes = np.dtype("<u2" if wanted is None else wanted), 0
+        dtype, header_bytes = _type_of_bare_tokens(file, head, wanted), 0
         tokens = -(-file.size // dtype.itemsize)
-        if wanted is None and _looks_wider(head):
-            raise UserError(
-                f"every other token of {file} is near zero as uint16, so its tokens look wider; "
-                "pass the type that it was written in, as in dtype='uint32'"
-            )
     if dtype.kind not in "iu":
         raise UserError(f"{file} holds {dtype}, and tokens are whole numbers; write it in an integer type")
     if file.size != header_bytes + tokens * dtype.itemsize:
@@ -121,7 +123,30 @@ def _read_npy_header(file: File, head: bytes) -> tuple[np.dtype[Any], int, int]:
     return dtype, stream.tell(), shape[0]
 
 
-def _looks_wider(head: bytes) -> bool:
-    """Say whether 16-bit words look like the halves of wider tokens, of a vocabulary of up to 2**19."""
-    words = np.frombuffer(head, "<u2", count=len(head) // 4 * 2)
-    return len(words) >= 64 and bool(words[1::2].max() < 8 and (words[0::2] >= 8).mean() > 0.25)
+def _type_of_bare_tokens(file: File, head: bytes, wanted: DTypeLike | None) -> np.dtype[Any]:
+    given = None if wanted is None else np.dtype(wanted)
+    stated = _type_in_index(file) or (np.dtype("<i8") if _looks_wider(head, "<u4", 1) else None)
+    if stated is not None and given is not None and given.itemsize != stated.itemsize:
+        raise UserError(f"{file} holds tokens of type {stated}, not {given}; pass dtype='{stated}', or none")
+    if given is None and stated is None and _looks_wider(head, "<u2", 8):
+        raise UserError(
+            f"every other token of {file} is near zero as uint16, so its tokens look wider; "
+            "pass the type that it was written in, as in dtype='uint32'"
+        )
+    return given or stated or np.dtype("<u2")
+
+
+def _type_in_index(file: File) -> np.dtype[Any] | None:
+    """Megatron writes the type into NAME.idx, beside NAME.bin."""
+    try:
+        (index,) = find(re.sub(r"\.bin$", ".idx", file.path), (".idx",), "index")
+    except (UserError, ValueError):
+        return None
+    head = index.read(0, min(index.size, 18))
+    return np.dtype(_MEGATRON_TYPES[head[17]]) if head[:-9] == _MEGATRON_MAGIC and head[17] in _MEGATRON_TYPES else None
+
+
+def _looks_wider(head: bytes, word: str, high_below: int) -> bool:
+    """Say whether words of this type look like the two halves of wider tokens."""
+    words = np.frombuffer(head, word, count=len(head) // (2 * np.dtype(word).itemsize) * 2)
+    return len(words) >= 64 and bool(words[1::2].max() < high_below and (words[0::2] >= 8).mean() > 0.25)

@@ -20,7 +20,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from samplewise import seeds
+from samplewise import seeds, torch_private
 from samplewise.data import fingerprints, wrapped
 from samplewise.data.generators import OwnGenerators, reached_from
 from samplewise.data.loaders.shield import shielded, started
@@ -118,7 +118,7 @@ def _copied(value: Any, depth: int, copies: dict[int, Any]) -> Any:
         return value
     if twin is not value:
         if isinstance(twin, DataLoader):
-            vars(twin).update(_iterator=None, persistent_workers=False)
+            torch_private.forget_loader_processes(twin)
             # A stream may shard itself in the loader's processes only, and a saved state belongs to their number.
             if not isinstance(twin.dataset, IterableDataset) and not hasattr(twin, "state_dict"):
                 vars(twin).update(num_workers=0, timeout=0)

@@ -19,6 +19,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from samplewise import torch_private
 from samplewise.data import wrapped
 from samplewise.data.generators import OwnGenerators
 
@@ -93,9 +94,7 @@ def _end_with_trainer() -> None:
 def _start_worker(is_needed: ctypes.c_bool, users_function: Callable[[int], None] | None, number: int) -> None:
     outlast_signals(lambda: is_needed.value)
     # torch ends a process whose parent has gone, and a fork server does go with the signal.
-    torch_worker = sys.modules[get_worker_info.__module__]
-    if hasattr(torch_worker, "ManagerWatchdog"):
-        torch_worker.ManagerWatchdog.is_alive = lambda _: True
+    torch_private.stop_watching_loader_parent()
     # Each process has a copy of the data set's own generators, and would draw the same numbers, epoch after epoch.
     # A stream may count on that, to shuffle alike in all of them.
     if (info := get_worker_info()) is not None and not isinstance(info.dataset, IterableDataset):

@@ -1,8 +1,12 @@
 """The formats that pyarrow reads: Parquet, Arrow files, and the Arrow streams that `datasets` saves."""
 
+import bisect
 import functools
+import io
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from samplewise.data.lazy.files import File
@@ -10,6 +14,7 @@ from samplewise.data.shards.blocks import BLOCK_BYTES, Block, Changed, Format, R
 from samplewise.errors import require
 
 FILE_MAGIC = b"ARROW1"
+_ROWS_AT_ONCE, _MOST_GROWTH, _PIECE_BYTES, _FOOTER_BYTES = 256, 3, 128 << 10, 16 << 20
 
 
 def _scan_parquet(file: File) -> Iterator[Block]:
@@ -23,17 +28,71 @@ def _scan_parquet(file: File) -> Iterator[Block]:
 
 
 def _load_parquet(file: File, block: Block, columns: Sequence[str] | None) -> Rows:
-    if zlib.crc32(footer := _footer_of(file)) != block.checksum % 2**32:
+    checksum, metadata = _footers.of(file)
+    if checksum != block.checksum % 2**32:
         raise Changed
     reader = require("pyarrow.parquet", extra="tables").ParquetFile(
-        opened(file, reads_ahead=False),
-        metadata=_metadata_in(footer),
-        pre_buffer=False,
-        page_checksum_verification=True,
+        opened(file, reads_ahead=False), metadata=metadata, pre_buffer=False, page_checksum_verification=True
     )
     present = columns and [name for name in columns if name in reader.schema_arrow.names]
     wanted = present if present == columns else None  # all of them, for the message that names the missing one
-    return _rows_of(reader.read_row_groups(range(block.start, block.stop), wanted, use_threads=False), block, columns)
+    batches = reader.iter_batches(_ROWS_AT_ONCE, range(block.start, block.stop), wanted, use_threads=False)
+    held, size = [], 0
+    for batch in batches:
+        held.append(batch)
+        # A block's size is that of Parquet's encoding, in which padding takes no room. A window has to fit its size.
+        if (size := size + batch.nbytes) > _MOST_GROWTH * block.size:
+            return _packed_rows(chain((held.pop(0) for _ in range(len(held))), batches), block, columns)
+    return _rows_of(require("pyarrow", extra="tables").Table.from_batches(held), block, columns)
+
+
+def _packed_rows(batches: Iterable[Any], block: Block, columns: Sequence[str] | None) -> Rows:
+    """Hold the rows in small compressed pieces, and unpack one for each row that is asked for."""
+    pyarrow, starts, pieces = require("pyarrow", extra="tables"), [0], []
+    options = pyarrow.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    for batch in batches:
+        step = max(1, _PIECE_BYTES * batch.num_rows // max(1, batch.nbytes))
+        for start in range(0, batch.num_rows, step):
+            sink, piece = io.BytesIO(), batch.slice(start, step)
+            with pyarrow.ipc.new_stream(sink, batch.schema, options=options) as writer:
+                writer.write_batch(piece)
+            pieces.append(sink.getvalue())
+            starts.append(starts[-1] + piece.num_rows)
+    if starts[-1] != block.rows:
+        raise Changed
+
+    @functools.lru_cache(maxsize=1)
+    def unpacked(number: int) -> Rows:
+        table = pyarrow.ipc.open_stream(
+            pieces[number], options=pyarrow.ipc.IpcReadOptions(use_threads=False)
+        ).read_all()
+        return _rows_of(table, block._replace(rows=table.num_rows), columns)
+
+    return lambda row: unpacked(number := bisect.bisect(starts, row) - 1)(row - starts[number])
+
+
+class _Footers:
+    """The footers that were read last. One may be larger than a block, so it is not read for each."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[File, object], tuple[int, Any]] = {}
+
+    def of(self, file: File) -> tuple[int, Any]:
+        """Return the footer's checksum and metadata. A file that is written again has another time, or another end."""
+        key = (
+            file,
+            file.read(max(0, file.size - 256), file.size) if file.is_remote else Path(file.path).stat().st_mtime_ns,
+        )
+        if (found := self._known.get(key)) is None:
+            found = zlib.crc32(footer := _footer_of(file)), _metadata_in(footer)
+            known = [*self._known.items(), (key, found)]
+            while len(known) > 1 and sum(metadata.serialized_size for _, (_, metadata) in known) > _FOOTER_BYTES:
+                del known[0]
+            self._known = dict(known)
+        return found
+
+
+_footers = _Footers()
 
 
 def _footer_of(file: File) -> bytes:
@@ -44,7 +103,6 @@ def _footer_of(file: File) -> bytes:
     return file.read(file.size - length, file.size)
 
 
-@functools.lru_cache(maxsize=16)
 def _metadata_in(footer: bytes) -> Any:
     reader = require("pyarrow", extra="tables").BufferReader(b"PAR1" + footer)
     return require("pyarrow.parquet", extra="tables").read_metadata(reader)

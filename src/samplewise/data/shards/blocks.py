@@ -13,7 +13,7 @@ from samplewise.errors import UserError
 BLOCK_BYTES = 256 << 10
 """The least size of a block. The order of the rows follows from it, so it is part of the stored format."""
 
-_READ_BYTES, _MOST_UNPACKED_BYTES = 4 << 20, 4 << 30
+_READ_BYTES, _KEPT_BYTES, _MOST_UNPACKED_BYTES = 4 << 20, 256 << 20, 4 << 30
 
 
 class Block(NamedTuple):
@@ -73,16 +73,25 @@ def compression_of(file: File) -> str | None:
 
 def unpacked(file: File) -> bytes:
     """Return all that a compressed file holds. It cannot be entered in the middle, so it is a single block."""
-    contents = io.BytesIO()
-    with fsspec.compression.compr[compression_of(file)](opened(file, reads_ahead=True), mode="rb") as stream:
-        while piece := stream.read(_READ_BYTES):
-            if contents.tell() > _MOST_UNPACKED_BYTES:
-                raise UserError(
-                    f"{file} unpacks to more than {_MOST_UNPACKED_BYTES >> 30} GB, and a compressed shard is held in "
-                    "memory whole; unpack it, or split it"
-                )
+    contents, size = io.BytesIO(), 0
+    # A large one is measured before it is kept, so that one past the limit is refused while there is memory left.
+    for piece in _pieces(file):
+        if (size := size + len(piece)) > _MOST_UNPACKED_BYTES:
+            raise UserError(
+                f"{file} unpacks to more than {_MOST_UNPACKED_BYTES >> 30} GB, and a compressed shard is held in "
+                "memory whole; unpack it, or split it"
+            )
+        if size <= _KEPT_BYTES:
             contents.write(piece)
+    if size > _KEPT_BYTES:
+        contents.seek(0)
+        contents.writelines(_pieces(file))
     return contents.getvalue()
+
+
+def _pieces(file: File) -> Iterator[bytes]:
+    with fsspec.compression.compr[compression_of(file)](opened(file, reads_ahead=True), mode="rb") as stream:
+        yield from iter(lambda: stream.read(_READ_BYTES), b"")
 
 
 def bytes_of(file: File, block: Block) -> bytes:

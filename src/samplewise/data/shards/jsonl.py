@@ -4,7 +4,7 @@ import codecs
 import json
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
 from samplewise.data.lazy.files import File
 from samplewise.data.shards.blocks import (
@@ -19,11 +19,15 @@ from samplewise.data.shards.blocks import (
     unpacked,
 )
 
+_LONGEST_LINE = 256 << 20
+
 
 def _scan(file: File) -> Iterator[Block]:
     stream, start = opened(file, reads_ahead=True), 0
     pieces = (
-        [unpacked(file)] if compression_of(file) else iter(lambda: stream.read(BLOCK_BYTES) + stream.readline(), b"")
+        [unpacked(file)]
+        if compression_of(file)
+        else iter(lambda: stream.read(BLOCK_BYTES) + _rest_of_line(stream), b"")
     )
     for piece in pieces:
         lines = _lines(piece)
@@ -31,6 +35,12 @@ def _scan(file: File) -> Iterator[Block]:
             _parsed(lines[0])  # another kind of file is named before training begins
         yield Block(len(lines), start, start + len(piece), len(piece), zlib.crc32(piece))
         start += len(piece)
+
+
+def _rest_of_line(stream: IO[bytes]) -> bytes:
+    if len(rest := stream.readline(_LONGEST_LINE)) == _LONGEST_LINE:
+        raise ValueError(f"a line is longer than {_LONGEST_LINE >> 20} MB, so this is not a JSON object per line")
+    return rest
 
 
 def _load(file: File, block: Block, columns: Sequence[str] | None) -> Rows:

@@ -81,6 +81,10 @@ class Graphs:
     def takes_micro_batches(self) -> bool:
         return not (self._insists or self._is_off)
 
+    def stand_aside(self, reason: str) -> None:
+        if self.takes_micro_batches:
+            self._give_up(reason)
+
     def refresh(self) -> None:
         """Expect that the user's code has changed what the graphs have built in."""
         self._checked = ()

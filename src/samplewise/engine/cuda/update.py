@@ -74,6 +74,11 @@ class CudaUpdate(Update):
     def _replay(self, micro_batch: MicroBatch, work: Work) -> Output:
         assert self._graphs is not None
         carried = self._carried(micro_batch, work)
+        if self._traces(work):
+            self._graphs.stand_aside(
+                "it returns a scalar, which is traced when the batch is split; return sw.mean(...)"
+            )
+            return self._call_objective(micro_batch, work)
         if (captured := self._graphs.find(micro_batch, carried, work)) is None:
             return self._call_objective(micro_batch, work)
         self._seed(micro_batch, work)  # a replay reads the generator's seed afresh
@@ -86,6 +91,7 @@ class CudaUpdate(Update):
         device, carried = self._context.device, work.carried.get(self.prefix, {})
         if (
             self._may_read_late
+            and not (self._divisors.counted and self._divisors.are_guessed)
             and any(pieces)
             and can_read_late(totals, work, self._buffers, carried, device)
             and all(learner.can_skip_on(device) for learner in learners)

@@ -1,7 +1,7 @@
 """Evaluation and prediction: shared out among the workers, exact, and in input order."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -21,9 +21,18 @@ from samplewise.engine.context import Context, Pass
 from samplewise.errors import UserError
 from samplewise.objective.calling import Objective, Output
 from samplewise.objective.coupled import Rows, copy_of, join
+from samplewise.objective.scalars.reader import SPLIT_WOULD_CHANGE_IT, ScalarReader
+from samplewise.objective.scalars.study import Study
+from samplewise.objective.scalars.tracing import Tape
+from samplewise.objective.scalars.trials import Split, splits
 from samplewise.objective.totals import Sums, Totals
 from samplewise.parallel.workers import Workers
 from samplewise.tensors import map_tensors, to_device
+
+_OTHER_BRANCHES = (
+    "the objective computes a scalar in one way for some batches and in another way for others, so it has no value "
+    "over all the data; give the same terms each time, as in sw.mean(values, mask=mask)"
+)
 
 
 @contextmanager
@@ -46,8 +55,12 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
 class _Scorer:
     """One objective's metrics over one pass of the data."""
 
-    def __init__(self, context: Context, clock: Clock, objective: Objective, carries_state: bool) -> None:
-        self._context, self._clock, self._objective, self._carries_state = context, clock, objective, carries_state
+    def __init__(
+        self, context: Context, clock: Clock, objective: Objective, scalars: ScalarReader, source: Source
+    ) -> None:
+        self._context, self._clock, self._objective, self._source = context, clock, objective, source
+        self._scalars = scalars
+        self._scalars.folds = {}
         self._by_slot: dict[int, Sums] = {}
         self._unread: deque[tuple[Sums, Callable[[], list[Sums]]]] = deque()
         self._carried: dict[int, Any] = {}
@@ -61,9 +74,12 @@ class _Scorer:
             batch = place if micro_batch.batch is None else micro_batch.batch
             self._encoded.append((place, batch, micro_batch.examples, rows))
             return
-        output = self._objective(micro_batch, self._clock, self._carried.get(micro_batch.number))
+        carried = self._carried.get(micro_batch.number)
+        output = None if self._scalars.is_needed else self._objective(micro_batch, self._clock, carried)
+        if output is None or output.has_scalars:
+            output = self._traced(place, micro_batch, carried)
         self._add(place, micro_batch.examples, output)
-        if self._carries_state:
+        if self._source.carries_state:
             self._carried[micro_batch.number] = output.state
 
     def metrics(self, prefix: str) -> dict[str, float]:
@@ -72,14 +88,40 @@ class _Scorer:
             self._couple()
         self._read(but=0)
         whole = Sums.of(workers.in_order(self._by_slot))
+        folds = self._scalars.share(workers)
+        if any(
+            name in theirs and theirs[name] != fold for theirs in folds for name, fold in self._scalars.folds.items()
+        ):
+            raise UserError(_OTHER_BRANCHES)
         if not whole.means:
             raise UserError("there is nothing to evaluate: the data gave no batch; a generator can be read only once")
-        metrics = whole.metrics(self._objective.formulas, prefix)
+        metrics = self._scalars.fold(whole).metrics(self._objective.formulas, prefix)
         collected = _gathered_by_place(workers, self._collected)
         for metric, function in self._functions.items():
             columns = _concatenate([rows for _, name, rows in collected if name == metric], f"the metric {metric!r}")
             metrics[prefix + metric] = float(function(*columns))
         return metrics
+
+    def _traced(self, place: int, micro_batch: MicroBatch, carried: Any) -> Output:
+        context, scalars, earlier = self._context, self._scalars, dict(self._scalars.folds)
+
+        def call(tape: Tape) -> Any:
+            context.seeder.with_own(seeds.Purpose.EVALUATE, place)
+            with tape:
+                return self._objective.call(micro_batch, self._clock, carried)
+
+        def study() -> tuple[Study, Iterable[Split]]:
+            sampler = partial(self._source.sample, Reader(context.seeder.seed, context.workers, context.device))
+            method = Study(self._objective, self._clock, context.device, trains=False, may_differentiate=False)
+            return method, splits(micro_batch, (), sampler)
+
+        scalars.is_needed = True
+        output = scalars(call, micro_batch, micro_batch.examples, study)
+        if any(scalars.folds[name] != fold for name, fold in earlier.items()):
+            raise UserError(_OTHER_BRANCHES)
+        if scalars.cannot_split_loss and micro_batch.batch not in (None, place):  # a batch has been cut
+            raise UserError(SPLIT_WOULD_CHANGE_IT)
+        return output
 
     def _couple(self) -> None:
         context = self._context
@@ -114,11 +156,13 @@ class Evaluator:
     clock: Clock
     micro_size: int | None
     """What "auto" has come to mean in training."""
+    scalars: dict[Objective, ScalarReader]
+    """These outlast the evaluator, so that an objective's scalars are studied once."""
 
     def evaluate(self, objectives: Mapping[str, Objective], source: Source) -> dict[str, float]:
         """Return the metrics of each objective, named with its key as a prefix."""
         scorers = {
-            prefix: _Scorer(self.context, self.clock, objective, source.carries_state)
+            prefix: _Scorer(self.context, self.clock, objective, self._scalars_of(objective), source)
             for prefix, objective in objectives.items()
         }
         for place, micro_batch in self._seeded(source, self._passes_of(objectives)):
@@ -152,6 +196,9 @@ class Evaluator:
             raise UserError("there is nothing to predict: the data gave no batch; a generator can be read only once")
         return _concatenate([output for _, output in outputs], "a prediction")
 
+    def _scalars_of(self, objective: Objective) -> ScalarReader:
+        return self.scalars.setdefault(objective, ScalarReader(objective, trains=False))
+
     def _passes_of(self, objectives: Mapping[str, Objective]) -> list[Pass]:
         return [partial(objective.trial_pass, clock=self.clock) for objective in objectives.values()]
 
@@ -162,7 +209,7 @@ class Evaluator:
         reader = Reader(context.seeder.seed, context.workers, context.device, micro_size=size)
         with closing(source.in_order(reader)) as micro_batches:
             for place, micro_batch in micro_batches:
-                context.seeder(seeds.Purpose.EVALUATE, place)
+                context.seeder.with_own(seeds.Purpose.EVALUATE, place)
                 yield place, micro_batch
                 if context.votes.wants_to_abandon():
                     break

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from samplewise import seeds
 from samplewise.clock import Span
+from samplewise.data.content import Content
 from samplewise.data.iterables import as_source
 from samplewise.data.source import Reader, Source
 from samplewise.engine.context import Context
@@ -16,6 +17,8 @@ from samplewise.engine.evaluation.goals import Goal
 from samplewise.engine.evaluation.scoring import Evaluator
 from samplewise.errors import UserError
 from samplewise.objective.calling import Objective
+
+_OF_NO_ACCOUNT = ("kind", "shuffled", "grouped", "shuffle windows")
 
 
 class Validation:
@@ -36,6 +39,21 @@ class Validation:
         self.every, self.goal = every, Goal.parse(best or f"min {_named(first, next(iter(objectives)) + 'loss')}")
         self._context, self._objectives, self._evaluating = context, objectives, evaluating
         self._is_one_shot = any(isinstance(each, Iterator) for each in (given.values() if are_sets else [given]))
+
+    @property
+    def has_functions(self) -> bool:
+        return not all(isinstance(each, Source) for each in self.sets.values())
+
+    def identities(self, content_of: Callable[[Source], Content]) -> dict[str, tuple[Any, Content]]:
+        """Return what each set's score depends on. A function has nothing to show."""
+        sources = {name: each for name, each in self.sets.items() if isinstance(each, Source)}
+        # Whether the examples are shuffled or grouped changes no score.
+        own = {
+            name: {k: v for k, v in each.identity().items() if k not in _OF_NO_ACCOUNT}
+            for name, each in sources.items()
+        }
+        identities = self._context.workers.gather(own)[0]
+        return {name: (identities[name], content_of(source)) for name, source in sources.items()}
 
     def check(self, watched: Iterable[object]) -> None:
         """Find empty data and a wrong metric's name before training, and not after it."""

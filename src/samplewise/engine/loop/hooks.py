@@ -39,6 +39,9 @@ class Callback:
     def on_end(self, trainer: Any) -> None:
         """Called when the loop reaches its end, after the last validation and before the last checkpoint."""
 
+    def on_failure(self, trainer: Any, error: BaseException) -> None:
+        """Called when an error, a signal or a `break` ends the loop. The other workers may be gone by then."""
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,17 +15,18 @@ from samplewise.data.source import Position, Reader, Share, Source
 from samplewise.engine.context import Context
 from samplewise.engine.evaluation.goals import UnknownMetric
 from samplewise.engine.evaluation.validation import Validation
-from samplewise.engine.guards.habits import Habits
+from samplewise.engine.guards import job
+from samplewise.engine.guards.guards import Guards
 from samplewise.engine.loop.agenda import Agenda
 from samplewise.engine.loop.hooks import Hooks
 from samplewise.engine.loop.reports import Reports
 from samplewise.engine.loop.signals import Signals
 from samplewise.engine.loop.step import Step
-from samplewise.engine.persistence.resuming import Decision, Resumption
+from samplewise.engine.persistence.resuming import Decision, Origin, Resumption
 from samplewise.engine.persistence.saving import Saver
 from samplewise.engine.persistence.state import Call, RunState
 from samplewise.engine.update.work import Needed
-from samplewise.errors import warn
+from samplewise.errors import UserError, warn
 from samplewise.parallel.votes import SAVE, SIGNALLED, STOP, Abandoned
 from samplewise.runs.progress import describe, describe_speed
 from samplewise.torch_private import label
@@ -41,10 +42,12 @@ class Loop:
     resumption: Resumption
     saver: Saver
     reports: Reports
-    habits: Habits
+    guards: Guards
     agenda: Agenda
     hooks: Hooks
     validation: Validation | None
+    job: str
+    """The digest of the objective and the model's code."""
 
     def __post_init__(self) -> None:
         self._log, self._votes, self._workers = self.reports.log, self.context.votes, self.context.workers
@@ -59,10 +62,14 @@ class Loop:
     def fit(self, source: Source) -> None:
         state, agenda, spent = self.state, self.agenda, self.state.stopwatch.spent
         self.context.strategy.check_data(source.cure_for_workers())
-        if not self._begin(Call(self._workers.gather(source.identity())[0], agenda.until), source):
+        identity, content = self._workers.gather(source.identity())[0], self.guards.content_of(source, "training")
+        if not self._begin(Call(identity, agenda.until, content, self.job), source):
             return
-        start = state.course.position or Position(math.ceil(state.clock.epochs), 0, self._workers.count)
-        shares = source.for_training(start, self._reader(source), self.step.wait)
+        start = state.course.position or Position(
+            math.ceil(state.clock.epochs), 0, self.guards.parts_of_a_batch(source)
+        )
+        reader = self._reader(source)
+        shares, sampler = source.for_training(start, reader, self.step.wait), partial(source.sample, reader)
         needed = Needed.SAMPLES if agenda.counts_samples or self.step.needs_samples() else Needed.NOTHING
         # The data stay open for the last checkpoint, since they know how far a loader in `state` has read ahead.
         with closing(shares), self._running():
@@ -74,7 +81,7 @@ class Loop:
                     agenda.vote()
                 if share.starts_pass or not source.carries_state:
                     state.carried.clear()
-                self.step(share.micro_batches, share.epochs, share.indices, share.load_next, needed)
+                self.step(share.micro_batches, share.epochs, share.indices, share.load_next, needed, sampler)
                 state.course.position, stepped = share.position, perf_counter()
                 spent["compute"] += stepped - loaded
                 if self._votes.agreed() or any(map(operator.ge, state.clock, agenda.horizon)):
@@ -83,8 +90,8 @@ class Loop:
                 elif wakes:
                     self._redraw()
 
-    def rounds(self) -> Iterator[Clock]:
-        if not self._begin(Call(self.state.course.call.data, self.agenda.until)):
+    def rounds(self) -> Generator[Clock, None, None]:
+        if not self._begin(self.state.course.call._replace(until=self.agenda.until, job=self.job)):
             return
         with self._running():
             while self._ending is None:
@@ -104,7 +111,7 @@ class Loop:
             self.context.strategy.reconcile()
         validates = validation is not None and validation.every.crossed(before, state.clock)
         if reports or validates:
-            self.habits.check_progress(state.clock)
+            self.guards.check_progress(state.clock)
             self.reports.write()
         if validates:
             self.hooks.call("on_validation", self._validate(before))
@@ -125,24 +132,52 @@ class Loop:
         self._votes.clear()
         self._gather_votes()
         self._ending = self.agenda.ending()
-        decision = self.resumption.decide(call, self.hooks.by_name, source, has_reached_until=self._ending is not None)
+        decision = self.resumption.decide(call, source, has_reached_until=self._ending is not None)
         if decision is Decision.SKIP:
             self._log.print(f"already beyond {call.until}, at {place}")
             return False
+        sets = self.validation.identities(partial(self.guards.content_of, role="validation")) if self.validation else {}
+        searches_anew = not state.validations.are_on(sets)
+        # Early stopping and plateau decay compare with the best so far, which they forget along with the run.
+        watchers = [name for name, each in self.hooks.by_name.items() if each in self.hooks.listeners("on_validation")]
+        afresh = watchers if searches_anew or decision is Decision.BEGIN_FORK else []
+        state.callbacks.adopt(
+            self.hooks.by_name, [*state.callbacks.unclaimed] if decision is Decision.BEGIN_NEXT else afresh
+        )
         if decision is Decision.ALREADY_ENDED:
-            self.saver.publish_if_missing()
-            state.callbacks.let_go()
-            self._log.print(f"{state.course.status} already, at {place}; raise until to go on")
-            return False
-        if decision is Decision.CHANGE_COURSE:  # a kill should not cost the change
+            self._check_same_job(call)
+            if not searches_anew:
+                self.saver.publish_if_missing()
+                state.callbacks.let_go()
+                self._log.print(f"{state.course.status} already, at {place}; raise until to go on")
+                return False
+        if decision in (Decision.BEGIN_FORK, Decision.ROLL_BACK):  # a kill should not cost the change
             self._votes.requests |= SAVE
-        self.habits.check_start(state.clock, [*state.user.parts.values()], self.hooks.by_name.values(), source)
+        callbacks = [*self.hooks.by_name.values()]
+        runs_user_code = (
+            source is None or bool(callbacks) or (self.validation is not None and self.validation.has_functions)
+        )
+        self.guards.check_start(
+            state.clock, [each for each in callbacks if each.state_dict()], runs_user_code=runs_user_code
+        )
         if self.validation is not None:
             self.validation.check(getattr(each, "goal", None) for each in self.hooks.listeners("on_validation"))
-        if state.course.has_other_data(call) or self.validation is None:
+        if searches_anew or state.course.has_other_data(call) or self.validation is None:
             state.validations.forget()
+        state.validations.sets = sets
         state.course.take_up(call, state.clock.steps)
+        state.optimizers.is_edited = False
         return True
+
+    def _check_same_job(self, call: Call) -> None:
+        """A run that has ended would hand back its old model, whatever the script now says."""
+        is_edited = self.state.optimizers.is_edited and self.resumption.origin is Origin.OWN
+        if is_edited or (self.resumption.origin is Origin.OWN and job.differ(call.job, self.state.course.call.job)):
+            what = "other options for its optimizer" if is_edited else "another objective or model"
+            raise UserError(
+                f"{self.saver.folder} has ended with {what} than this script has; train in another folder, "
+                "or raise until to go on with this one"
+            )
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -163,6 +198,9 @@ class Loop:
                     finally:
                         self.step.wait()
                     self._end()
+            except BaseException as error:
+                self.hooks.call("on_failure", error)
+                raise
             finally:
                 self._log.listener = None
                 self._log.bar.stop()
@@ -260,7 +298,9 @@ class Loop:
 
     def _end(self) -> None:
         state, steps = self.state, self.state.clock.steps
-        self.habits.check_progress(state.clock)
+        self.guards.check_progress(state.clock)
+        for update in self.step.updates:
+            update.check_has_learned()
         self.reports.write()
         has_merged = self.context.strategy.reconcile()
         # This validation may be off the period, so callbacks do not see it: a higher `until` then changes nothing.

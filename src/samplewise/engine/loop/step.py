@@ -12,6 +12,7 @@ from samplewise.engine.persistence.state import RunState
 from samplewise.engine.update.update import Update
 from samplewise.engine.update.work import Needed, Outcome, Work
 from samplewise.errors import UserError, suggest
+from samplewise.objective.scalars.trials import Sampler
 from samplewise.objective.totals import Sums
 
 
@@ -44,6 +45,7 @@ class Step:
         indices: Any = None,
         meanwhile: Callable[[], None] | None = None,
         needed: Needed = Needed.EVERYTHING,
+        sampler: Sampler | None = None,
         phase: str | None = None,
     ) -> None:
         """Train on this worker's share of a batch, after which the clock shows `epochs`, if the data count them."""
@@ -54,13 +56,14 @@ class Step:
             clock = clock._replace(epochs=UNCOUNTED)
         is_split = self._context.strategy.always_splits or len(micro_batches) != 1
         self._work = work = Work(
-            micro_batches, is_split, clock, epochs, self.epoch_size, state.carried, needed, meanwhile
+            micro_batches, is_split, clock, epochs, self.epoch_size, state.carried, needed, meanwhile, sampler
         )
 
+        own_generators = self._context.seeder.own
         first, carried, self.latest = None, {}, []
         for update in self.select(phase) if phase is not None or self._takes_turns else self.updates:
             for work.repetition in range(update.phase.repeat):
-                outcome = update(work)
+                outcome = self._keeping_generators(update, work) if is_split and own_generators else update(work)
                 outcome.when_known(partial(self._note, update, clock, indices, self.latest))
                 first = first or outcome
                 if outcome.culprit is None:
@@ -103,13 +106,18 @@ class Step:
             raise UserError(f"there is no phase {name!r}; {suggest(name, names) if any(names) else 'leave phase= out'}")
         return [self.updates[names.index(name)]]
 
+    def _keeping_generators(self, update: Update, work: Work) -> Outcome:
+        with self._context.seeder.keeping_own():
+            return update(work)
+
     def _note(
         self, update: Update, before: Clock, indices: Any, latest: list[tuple[Update, Sums]], outcome: Outcome
     ) -> None:
-        latest.append((update, outcome.sums))
+        sums = update.for_reports(outcome.sums)
+        latest.append((update, sums))
         if outcome.culprit is None:
-            self._state.window.add(update.prefix, outcome.sums)
-            self._state.health.note_update(update.prefix, outcome.sums)
+            self._state.window.add(update.prefix, sums)
+            self._state.health.note_update(update.prefix, sums)
         else:
             self._state.health.note_skip(update.prefix, outcome.culprit, before, outcome.size.examples, indices)
 

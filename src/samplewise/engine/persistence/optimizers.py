@@ -1,9 +1,15 @@
 """The learners as a part of the run's state. Their state is matched to the parameters by name."""
 
+import copy
+import math
+import re
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
+from samplewise.clock import Clock
+from samplewise.digests import digest
 from samplewise.engine.inventory import Inventory
+from samplewise.errors import UserError
 from samplewise.learners.learner import Learner
 from samplewise.tensors import placed_like
 
@@ -11,11 +17,32 @@ Groups = list[list[str]]
 """The names of the parameters in each group of an optimizer."""
 
 
+class _Schedule(NamedTuple):
+    """A learner's scheduler as the script has built it, with the options that it has set."""
+
+    state: Any
+    options: list[dict[str, Any]]
+    digest: str
+
+    @classmethod
+    def of(cls, learner: Learner) -> "_Schedule":
+        groups = learner.optimizer.param_groups
+        options = [{name: value for name, value in group.items() if _is_numeric(value)} for group in groups]
+        if not learner.scheduler:
+            return cls(None, options, "")
+        state = copy.deepcopy(learner.scheduler.state_dict())
+        return cls(state, options, digest(type(learner.scheduler).__name__, re.sub(" at 0x[0-9a-f]+", "", repr(state))))
+
+
 class Optimizers:
     def __init__(self, inventory: Inventory, learners: list[Learner]) -> None:
         self._inventory, self._learners = inventory, learners
         self._built_groups = self._first_groups = self._groups()
         self._built_options = self._first_options = [_options(learner) for learner in learners]
+        self._built_schedules = [*map(_Schedule.of, learners)]
+        self._first_schedulers = [each.digest for each in self._built_schedules]
+        self.is_edited = False
+        """Whether the script gives other options or another scheduler than the run had."""
 
     def conflicts(self, saved: dict[str, Any], *, may_regroup: bool) -> dict[str, str]:
         """The script may build the groups as the run first had them, or as it has them now.
@@ -43,24 +70,31 @@ class Optimizers:
             if values.shape != known[name].shape
         }
 
-    def edited_options(self) -> list[tuple[Learner, int, str, Any, Any]]:
-        """Return the learner, group, name, old and new value of each option that the script gives otherwise now."""
-        return [
-            (learner, number, name, old[name], value)
-            for learner, olds, news in zip(self._learners, self._first_options, self._built_options, strict=True)
-            for number, (old, new) in enumerate(zip(olds, news, strict=False))
-            for name, value in new.items()
-            if old.get(name, value) != value
-        ]
-
-    def follow_script(self) -> None:
-        """Take the edited options in place of the checkpoint's."""
-        for learner, number, name, old, new in self.edited_options():
-            if name != "initial_lr":
-                learner.optimizer.param_groups[number][name] = new
-            elif number == 0 and old:  # a scheduler goes on from the rates in its own state
-                learner.scale *= new / old
+    def follow_script(self, saved: dict[str, Any], clock: Clock, *, is_fork: bool) -> None:
+        """After a load, take what the script now builds otherwise than it first did, in place of the run's."""
+        parts = zip(self._learners, self._first_options, self._built_options, saved["learners"], strict=True)
+        for number, (learner, olds, news, theirs) in enumerate(parts):
+            groups, built = learner.optimizer.param_groups, self._built_schedules[number]
+            edits = [
+                (group, name, old[name], value)
+                for group, old, new in zip(groups, olds, news, strict=False)
+                for name, value in new.items()
+                if old.get(name, value) != value
+            ]
+            is_rescheduled = self._first_schedulers[number] != built.digest
+            self.is_edited |= bool(edits) or is_rescheduled
+            if (learner.scheduler or theirs["scheduler"]) and (edits or is_rescheduled or is_fork):
+                for group, options in zip(groups, built.options, strict=False):
+                    group.update(options)
+                if learner.scheduler:
+                    learner.scheduler.load_state_dict(copy.deepcopy(built.state))
+                learner.catch_up_scheduler(
+                    theirs["scheduler"]["updates"] if theirs["scheduler"] else clock.steps, clock
+                )
+            else:
+                _edit(learner, edits)
         self._first_options = self._built_options
+        self._first_schedulers = [each.digest for each in self._built_schedules]
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -69,6 +103,7 @@ class Optimizers:
             "groups": self._groups(),
             "first_groups": self._first_groups,
             "first_options": self._first_options,
+            "first_schedulers": self._first_schedulers,
         }
 
     def load_state_dict(self, state: dict[str, Any], *, may_regroup: bool = True) -> bool:
@@ -76,7 +111,10 @@ class Optimizers:
         for parameter, values in zip(self._inventory.outside().values(), state["outside"], strict=False):
             parameter.detach().copy_(placed_like(parameter, values))
         self._first_groups, self._first_options, is_whole = state["first_groups"], state["first_options"], True
+        self._first_schedulers = state["first_schedulers"]
         for number, (learner, saved) in enumerate(zip(self._learners, state["learners"], strict=True)):
+            if self._first_schedulers[number] != self._built_schedules[number].digest:  # it may be of another class
+                saved = saved | {"scheduler": None}
             groups = state["groups"][number]
             if not _same(self._groups()[number], groups):
                 if not may_regroup:
@@ -98,6 +136,25 @@ class Optimizers:
         for names in groups[len(optimizer.param_groups) :]:
             is_named = "param_names" in optimizer.param_groups[0]
             optimizer.add_param_group({"params": [(name, known[name]) if is_named else known[name] for name in names]})
+
+
+def _edit(learner: Learner, edits: list[tuple[dict[str, Any], str, Any, Any]]) -> None:
+    """A scheduler that the script steps itself goes on from the rates in its own state, so those are scaled."""
+    ratios = [new / old if old else math.inf for _, name, old, new in edits if name == "initial_lr"]
+    if ratios:
+        if (
+            len(ratios) < len(learner.optimizer.param_groups)
+            or not math.isclose(min(ratios), max(ratios))
+            or math.inf in ratios
+        ):
+            raise UserError(
+                "the groups' learning rates were changed by different factors, under a scheduler that the script steps "
+                "itself; change all by one factor, or write sw.Learner(optimizer, scheduler=scheduler)"
+            )
+        learner.scale *= ratios[0]
+    for group, name, _, new in edits:
+        if name != "initial_lr":
+            group[name] = new
 
 
 def _same(one: Groups, other: Groups) -> bool:

@@ -17,17 +17,19 @@ from typing import Any
 
 from torch import Tensor
 
+from samplewise import seeds
 from samplewise.clock import Clock
 from samplewise.data import source as sources
+from samplewise.data.content import are_same
 from samplewise.engine.context import Context
-from samplewise.engine.persistence.state import Call, RunState, Stateful
+from samplewise.engine.persistence.state import Call, RunState
 from samplewise.errors import UserError, warn
 from samplewise.runs.checkpoint_files import FORMAT_VERSION, Checkpoint, Saved
 from samplewise.runs.folder import RunFolder
 from samplewise.runs.migrations import checkpoints as migrations
-from samplewise.runs.reading import for_all_workers, read_checkpoint
+from samplewise.runs.reading import for_all_workers, read_for_fork
 from samplewise.runs.weights import differences, listing, restore_weights
-from samplewise.tensors import is_finite, model_state
+from samplewise.tensors import is_finite, model_state, tensors_in
 
 
 class Origin(Enum):
@@ -58,8 +60,10 @@ class Decision(Enum):
     """What a call of `fit` or `rounds` does."""
 
     CONTINUE = auto()
-    CHANGE_COURSE = auto()
-    """It continues, and is the first call of a fork or after a roll-back."""
+    BEGIN_NEXT = auto()
+    """The run has finished the call before, and this one brings callbacks of its own."""
+    BEGIN_FORK = auto()
+    ROLL_BACK = auto()
     SKIP = auto()
     """The run has left this call behind."""
     ALREADY_ENDED = auto()
@@ -74,7 +78,7 @@ class Resumption:
         state: RunState,
         folder: RunFolder | None,
         fork_from: str | os.PathLike[str] | None,
-        definition: Mapping[str, Any],
+        definition: dict[str, Any],
     ) -> None:
         self._context, self._workers, self._state, self._definition = context, context.workers, state, definition
         self._folder, self._fork_from = folder, fork_from
@@ -90,39 +94,43 @@ class Resumption:
             self._complete()
             self.stage = Stage.LOOPING if self.stage is Stage.REPLAYING else Stage.STEPPING
 
-    def decide(
-        self, call: Call, callbacks: Mapping[str, Stateful], source: sources.Source | None, *, has_reached_until: bool
-    ) -> Decision:
-        """Unless the call is skipped, the run and its `callbacks` are then wholly restored."""
+    def decide(self, call: Call, source: sources.Source | None, *, has_reached_until: bool) -> Decision:
+        """Unless the call is skipped, the run is then wholly restored."""
         course, is_first_call = self._state.course, self.stage not in (Stage.REPLAYING, Stage.LOOPING)
-        if call in course.earlier:
+        if any(map(call.is_like, course.earlier)):
             self.stage = Stage.LOOPING if self.stage in (Stage.STEPPING, Stage.LOOPING) else Stage.REPLAYING
             return Decision.SKIP
         has_ended = course.ended_at == self._state.clock.steps
+        is_over = has_ended and (has_reached_until or (call.is_like(course.call) and course.status == "stopped early"))
         # A script may go on to other data, but only from a call that it has made itself, and that the run has
         # finished. A fork is a new run, and may bring any.
         is_stored = self.origin in (Origin.OWN, Origin.ROLLBACK)
-        if course.has_other_data(call) and is_stored and (is_first_call or not has_ended):
-            raise self._other_data(call, source)
+        must_match = (is_stored and (is_first_call or not has_ended)) or (is_over and not is_first_call)
+        if must_match and course.call.data is not None and not call.has_data_of(course.call):
+            self._refuse_other_data(call, source)
         changes_course = self.stage is not Stage.LOOPING and self.origin in (Origin.FORK, Origin.ROLLBACK)
         self.begin_stepping()
         self.stage = Stage.LOOPING
-        # A script's next `fit` brings callbacks of its own.
-        self._state.callbacks.adopt(callbacks, afresh=not is_first_call and has_ended and call != course.call)
-        if has_ended and (has_reached_until or (call == course.call and course.status == "stopped early")):
+        if is_over:
             return Decision.ALREADY_ENDED
-        return Decision.CHANGE_COURSE if changes_course else Decision.CONTINUE
+        if changes_course:
+            return Decision.BEGIN_FORK if self.origin is Origin.FORK else Decision.ROLL_BACK
+        is_next = not is_first_call and has_ended and not call.is_like(course.call)
+        return Decision.BEGIN_NEXT if is_next else Decision.CONTINUE
 
     def _find(self) -> tuple[Origin, Checkpoint | None]:
         origin, checkpoint = Origin.FRESH, None
         if (folder := self._folder) is not None:
-            folder.checkpoints.spares = lambda: model_state(self._context.model).values()
+            folder.checkpoints.spares = self._spares
             origin, checkpoint = Origin.OWN, self._read_with(folder.read)
             if healthy := self._workers.from_leader(folder.healthy_checkpoint):
                 origin, checkpoint = Origin.ROLLBACK, self._read_with(partial(folder.read, healthy))
         if checkpoint is None and self._fork_from is not None:
-            origin, checkpoint = Origin.FORK, self._read_with(partial(read_checkpoint, self._fork_from))
+            origin, checkpoint = Origin.FORK, self._read_with(partial(read_for_fork, self._fork_from, self._spares))
         return Origin.FRESH if checkpoint is None else origin, checkpoint
+
+    def _spares(self) -> list[Any]:
+        return [*model_state(self._context.model).values(), *tensors_in(self._state.user.state_dict())]
 
     def _read_with(self, read: Callable[[], Checkpoint | None]) -> Checkpoint | None:
         self._read = read
@@ -132,11 +140,17 @@ class Resumption:
         if checkpoint.version == FORMAT_VERSION:
             return checkpoint.decoded()
         built = {"common": self._state.common.state_dict(), "learned": self._state.learned.state_dict()}
+        built["schedulers"] = self._definition["schedulers"]
         return migrations.upgrade(checkpoint, built, self._context.model)
 
     def _open(self, saved: Saved) -> None:
         state = self._state
         changes = self._changes(saved)
+        if saved.definition["overrides_script_seed"] and self.origin is not Origin.FORK:
+            self._definition["overrides_script_seed"] = True
+            if self._context.seeder.is_from_script and self._context.seeder.seed != saved.definition["seed"]:
+                self._context.seeder.seed = self._definition["seed"] = saved.definition["seed"]
+                seeds.reseed(saved.definition["seed"] % 2**32)  # the script's data may be drawn from here on
         if not self._load_trained(saved, is_final=False):
             self.stage = Stage.PARTLY_OPENED
         common = dict(saved.common)
@@ -146,14 +160,9 @@ class Resumption:
         if self.origin is Origin.FORK:  # the other run's checkpoints stay in its own folder
             state.validations.forget()
             state.health.forget_checkpoints()
+            state.course.status = "running"
         elif self._folder is not None:
             self._folder.rewind_logs(saved.logs)
-        for learner, group, name, old, new in state.optimizers.edited_options()[:1]:
-            cure = "set the learner's scale" if name == "initial_lr" else f"write sw.Learner(optimizer, {name}=...)"
-            changes.append(
-                f"{type(learner.optimizer).__name__} was built with {name}={new!r} in group {group}, but the run began "
-                f"with {old!r}, and goes on with the checkpoint's value; to change it, {cure}"
-            )
         for change in changes if self._context.learners and self._workers.is_leader else ():
             warn(change)
 
@@ -196,8 +205,9 @@ class Resumption:
         if context.learners:
             is_whole = state.optimizers.load_state_dict(optimizers, may_regroup=is_final)
             state.learned.load_state_dict(learned)
-            if is_whole and self.origin in (Origin.FORK, Origin.ROLLBACK):
-                state.optimizers.follow_script()
+            if is_whole:
+                clock = Clock(**saved.common["clock"])
+                state.optimizers.follow_script(optimizers, clock, is_fork=self.origin is Origin.FORK)
         state.user.load_state_dict(own["user"])
         return is_whole
 
@@ -205,18 +215,24 @@ class Resumption:
         return saved.workers[self._workers.rank % len(saved.workers)]
 
     def _conflicts(self, saved: Mapping[str, Any]) -> dict[str, str]:
-        here, free = self._definition, ("precision", "seed") if self.origin is Origin.FORK else ("precision",)
+        here, free = self._definition, {"precision", "overrides_script_seed"}
+        free |= {"seed", "schedulers"} if self.origin is Origin.FORK else set()
         differing = [name for name in saved if name not in free and saved[name] != here[name]]
         return {name.replace("_", " "): f"{saved[name]} in the run, {here[name]} here" for name in differing}
 
-    def _other_data(self, call: Call, source: sources.Source | None) -> UserError:
-        theirs = self._state.course.call.data
+    def _refuse_other_data(self, call: Call, source: sources.Source | None) -> None:
+        theirs, run = self._state.course.call.data, self._folder or "the run"
         assert source is not None and call.data is not None and theirs is not None
-        changes = "".join(f"\n  {line}" for line in source.changes_since(theirs)[:12])
-        return UserError(
-            f"{self._folder} was trained on {sources.describe(theirs)}, and this is {sources.describe(call.data)}; "
-            f"give it the same data, or train in another folder{changes}"
-        )
+        cure = "give it the same data, or train in another folder"
+        if theirs != call.data:
+            changes = "".join(f"\n  {line}" for line in source.changes_since(theirs)[:12])
+            raise UserError(
+                f"{run} was trained on {sources.describe(theirs)}, and this is {sources.describe(call.data)}; "
+                f"{cure}{changes}"
+            )
+        # Data that draw from a generator which cannot be seeded never hold the same twice.
+        if self._workers.from_leader(lambda: are_same(call.content, source.content())):
+            raise UserError(f"{run} was trained on other examples than these {sources.describe(theirs)}; {cure}")
 
     def _changes(self, saved: Saved) -> list[str]:
         """Describe what the run goes on with, although it differs from the checkpoint."""

@@ -68,7 +68,7 @@ class Saver:
         if (folder := self.folder) is None:
             return
         self.hold()
-        checkpoint = self._start_writing(folder, is_best)
+        checkpoint = self._start_writing(folder, is_best, publish)
         if publish:
             if checkpoint is None:  # the leader waits for this worker's shards
                 folder.checkpoints.wait()
@@ -127,13 +127,13 @@ class Saver:
             folder.write_model(checkpoint.weights)
         self.write_summary()
 
-    def _start_writing(self, folder: RunFolder, is_best: bool) -> Checkpoint | None:
+    def _start_writing(self, folder: RunFolder, is_best: bool, is_last: bool) -> Checkpoint | None:
         """Return the copy that is being written, on the leader."""
         state, workers = self._state, self._workers
         name = workers.from_leader(lambda: folder.checkpoints.next_name(state.clock.steps))
         if is_best:
             state.validations.best_checkpoint = name
-        healthy = state.health.note_checkpoint(name, replaces_all=folder.checkpoints.keep == 1)
+        healthy = state.health.note_checkpoint(name, keep=folder.checkpoints.keep, is_last=is_last)
         with self._other_weights.lent() if self._other_weights else nullcontext():
             weights = snapshot_weights(self._context.model) if workers.is_leader or self._has_shards else {}
         own, common = self._own_state(), {"clock": state.clock._asdict()} | state.common.state_dict()

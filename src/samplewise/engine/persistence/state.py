@@ -1,7 +1,7 @@
 """All that a checkpoint holds of a run, as named parts. The names are the checkpoint's keys."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from samplewise import seeds
 from samplewise.clock import Clock
+from samplewise.data.content import Content, are_same
 from samplewise.data.source import Identity, Position
 from samplewise.engine.context import Context
 from samplewise.engine.persistence.optimizers import Optimizers
@@ -28,6 +29,15 @@ MOST_SKIPS_IN_A_ROW = 20
 _MOST_GROWTH = 100
 
 
+class SavedGenerator:
+    """Gives a `torch.Generator` the methods of a part."""
+
+    same_on_all_workers = True
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self.state_dict, self.load_state_dict = generator.get_state, generator.set_state
+
+
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
@@ -40,11 +50,14 @@ class RunState:
     def __init__(
         self,
         context: Context,
-        user: Mapping[str, Stateful],
+        user: Mapping[str, Any],
         *,
         common: Mapping[str, Stateful],
         learned: Mapping[str, Stateful],
     ) -> None:
+        user = {
+            name: SavedGenerator(each) if isinstance(each, torch.Generator) else each for name, each in user.items()
+        }
         for name, part in user.items():
             if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
                 raise UserError(f"state[{name!r}] cannot be saved; give it the methods state_dict and load_state_dict")
@@ -87,6 +100,15 @@ class Call(NamedTuple):
 
     data: Identity | None = None
     until: str = ""
+    content: Content = ()
+    job: str = ""
+    """The digest of the objective and the model's code."""
+
+    def has_data_of(self, other: "Call") -> bool:
+        return self.data == other.data and are_same(self.content, other.content)
+
+    def is_like(self, other: "Call") -> bool:
+        return self.until == other.until and self.has_data_of(other)
 
 
 @dataclass
@@ -110,7 +132,7 @@ class Course:
         return self.call.data not in (None, call.data)
 
     def take_up(self, call: Call, steps: int) -> None:
-        if self.ended_at == steps and call != self.call:
+        if self.ended_at == steps and not call.is_like(self.call):
             self.earlier.append(self.call)
         if self.has_other_data(call):
             self.position = self.micro_size = None
@@ -138,9 +160,16 @@ class Validations:
         self.latest: dict[str, float] = {}
         self.latest_step: int | None = None
         self.goal = ""
+        self.sets: dict[str, tuple[Any, Content]] = {}
+        """The identity and the content of what is validated on, by name."""
         self.best: dict[str, Any] | None = None
         """Its clock and metrics."""
         self.best_checkpoint: str | None = None
+
+    def are_on(self, sets: Mapping[str, tuple[Any, Content]]) -> bool:
+        """Say whether the scores so far may be compared with those on these sets."""
+        common = (self.sets[name] + sets[name] for name in self.sets.keys() & sets.keys())
+        return all(then == now and are_same(old, new) for then, old, now, new in common)
 
     def add(
         self, metrics: dict[str, float], clock: Clock, goal: str, cost: Callable[[Mapping[str, float]], float]
@@ -154,11 +183,11 @@ class Validations:
         return is_best
 
     def state_dict(self) -> dict[str, Any]:
-        latest = {"metrics": self.latest, "step": self.latest_step}
+        latest = {"metrics": self.latest, "step": self.latest_step, "sets": self.sets}
         return latest | {"goal": self.goal, "best": self.best, "best_checkpoint": self.best_checkpoint}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.latest, self.latest_step = state["metrics"], state["step"]
+        self.latest, self.latest_step, self.sets = state["metrics"], state["step"], state["sets"]
         self.goal, self.best, self.best_checkpoint = state["goal"], state["best"], state["best_checkpoint"]
 
 
@@ -169,10 +198,10 @@ class Parts:
         self.parts = dict(parts)
         self.unclaimed: dict[str, Any] = {}
 
-    def adopt(self, parts: Mapping[str, Stateful], afresh: bool = False) -> None:
-        """Take on parts that come later than the checkpoint, as callbacks do, and restore them unless `afresh`."""
+    def adopt(self, parts: Mapping[str, Stateful], afresh: Collection[str] = ()) -> None:
+        """Take on parts that come later than the checkpoint, as callbacks do, and restore all but those `afresh`."""
         self.parts = dict(parts)
-        self.load_state_dict({} if afresh else self.unclaimed)
+        self.load_state_dict({name: saved for name, saved in self.unclaimed.items() if name not in afresh})
 
     def let_go(self) -> None:
         self.unclaimed, self.parts = {name: part.state_dict() for name, part in self.parts.items()}, {}
@@ -214,7 +243,7 @@ class Window:
 
     def state_dict(self) -> dict[str, Any]:
         means = [
-            [prefix, *name, [[term.total, term.count] for term in terms]]
+            [prefix, name.metric, name.argument, [[term.total, term.count] for term in terms]]
             for prefix, sums in (*self._sums.items(), *self._waiting)
             for name, terms in sums.means.items()
         ]
@@ -338,12 +367,12 @@ class Health:
         if self._workers.is_leader:
             warn(f"{problem}; the update is skipped")
 
-    def note_checkpoint(self, name: str, *, replaces_all: bool) -> str | None:
-        """Return the earlier checkpoint that must be kept, if this one does not look healthy."""
+    def note_checkpoint(self, name: str, *, keep: int, is_last: bool) -> str | None:
+        """Return the earlier checkpoint that must be kept, in case the weights in this one are ruined."""
         self._candidate = name if self._looks_healthy() else None
-        if self._candidate and replaces_all:
+        if self._candidate and keep == 1 and is_last:
             self.healthy_checkpoint = name
-        return None if self._candidate else self.healthy_checkpoint
+        return None if self._candidate and (keep > 1 or is_last) else self.healthy_checkpoint
 
     def state_dict(self) -> dict[str, Any]:
         checkpoints = {"healthy_checkpoint": self.healthy_checkpoint, "candidate": self._candidate}

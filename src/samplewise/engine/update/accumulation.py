@@ -15,13 +15,16 @@ from samplewise.engine.context import Context
 from samplewise.engine.update.work import Work
 from samplewise.errors import UserError
 from samplewise.objective.calling import Objective, Output
+from samplewise.objective.scalars.reader import ScalarReader
 from samplewise.tensors import Number, read
 
 Forward = Callable[[MicroBatch, Work], Output]
 
 
 class Divisors:
-    def __init__(self, context: Context, objective: Objective, forward: Forward, *, is_scaled: bool) -> None:
+    def __init__(
+        self, context: Context, objective: Objective, forward: Forward, scalars: ScalarReader, *, is_scaled: bool
+    ) -> None:
         self.terms = 1
         """How many the loss is expected to have: as many as last time, so that even an idle worker knows."""
         self.provisional: float | None = None
@@ -29,18 +32,39 @@ class Divisors:
         self.counted: Sequence[Number] = ()
         """The whole batch's counts, if they were found in advance."""
         self._context, self._objective, self._forward = context, objective, forward
+        self._scalars, self._has_guessed_wrong = scalars, False
         self._others: list[list[Number]] = []
         self._overflows_easily = is_scaled or any(each.dtype is torch.float16 for each in context.model.parameters())
+
+    @property
+    def are_guessed(self) -> bool:
+        """Whether the counts are taken to grow with the examples, as most scalars' do, which spares a second pass.
+
+        A wrong guess is found and the update is made again, so the result is that of counting.
+        """
+        return self._scalars.is_needed and not self._has_guessed_wrong and self._objective.declared_counts is None
+
+    def confirm(self, value: Callable[[torch.Tensor], float], found: list[float], clock: Clock) -> bool:
+        """Compare the counts that were used with the whole batch's. Return False if they were guessed wrong."""
+        if not self.are_guessed:
+            verify_counts(self.counted, value, found, clock)
+            return True
+        self._has_guessed_wrong = found != [
+            value(each) if isinstance(each, torch.Tensor) else each for each in self.counted
+        ]
+        return not self._has_guessed_wrong
 
     def begin(self, work: Work) -> None:
         self.provisional, self.counted = None, ()
         if not work.is_split:
             return
-        if self.terms == 1 and (work.clock.samples or not self._overflows_easily):
+        # The clock counts a scalar's examples, which may be far fewer than its denominator.
+        knows_scale = bool(work.clock.samples) and not self._scalars.is_needed
+        if self.terms == 1 and (knows_scale or not self._overflows_easily):
             self.provisional = _usual_count(work.clock)
             return
         # The first micro-batch's counts come with its real forward pass.
-        self._others = [self._count(micro_batch, work) for micro_batch in work.micro_batches[1:]]
+        self._others = [] if self.are_guessed else [self._count(each, work) for each in work.micro_batches[1:]]
         if not work.micro_batches:
             self._sum([], work.clock)
 
@@ -50,6 +74,9 @@ class Divisors:
             return output.counts()
         as_expected = len(output.loss) == self.terms
         if self.provisional is None and not self.counted:
+            if self.are_guessed:
+                first, *others = (micro_batch.examples for micro_batch in work.micro_batches)
+                self._others = [[count * size / first for count in output.counts()] for size in others]
             self._sum([output.counts(), *self._others] if as_expected else [], work.clock)
         if not as_expected:
             return None

@@ -18,6 +18,7 @@ from samplewise.engine.update.precision import LossScale
 from samplewise.engine.update.work import Work
 from samplewise.objective.calling import Objective, Output
 from samplewise.objective.coupled import Rows, copy_of, join
+from samplewise.objective.scalars.reader import ScalarReader
 from samplewise.tensors import Number, to_device
 
 _THE_LOSS = MicroBatch(-1, 0, None)
@@ -40,7 +41,9 @@ class Coupling(Divisors):
     def __init__(
         self, context: Context, objective: Objective, reseed: Callable[[MicroBatch, Work], None], loss_scale: LossScale
     ) -> None:
-        super().__init__(context, objective, self.forward, is_scaled=loss_scale.is_used)
+        super().__init__(
+            context, objective, self.forward, ScalarReader(objective, trains=True), is_scaled=loss_scale.is_used
+        )
         context.strategy.check_coupled_loss()
         self._reseed, self._loss_scale = reseed, loss_scale
         self._outputs: dict[int, _Encoded] = {}

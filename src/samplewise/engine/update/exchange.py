@@ -8,9 +8,10 @@ from typing import NamedTuple
 from samplewise.clock import Clock
 from samplewise.data.source import MicroBatch
 from samplewise.engine.context import Context
-from samplewise.engine.update.work import Work
+from samplewise.engine.update.work import Retry, Work
 from samplewise.learners.learner import Learner
 from samplewise.objective.calling import Objective
+from samplewise.objective.scalars.reader import ScalarReader
 from samplewise.objective.totals import Layout, Sums, Totals, different_layouts
 
 
@@ -20,14 +21,15 @@ class Agreement(NamedTuple):
     examples: int
     sums: Sums | None
     """The whole batch's, if they came along with the gradients."""
-    has_new_buffers: bool
+    retry: Retry | None
 
 
 class Exchange:
     """Sums the gradients, counts the votes, and finds out which terms the workers' objectives returned."""
 
-    def __init__(self, context: Context, objective: Objective) -> None:
+    def __init__(self, context: Context, objective: Objective, scalars: ScalarReader) -> None:
         self._context, self._strategy, self._objective = context, context.strategy, objective
+        self._scalars = scalars
         self._reducer = context.strategy.reducer()
         self._layout: Layout = ()
         """That of the update before, so that even an idle worker knows what to exchange."""
@@ -42,27 +44,30 @@ class Exchange:
 
     def __call__(self, totals: Totals, clock: Clock, learners: Sequence[Learner]) -> Agreement:
         context, strategy = self._context, self._strategy
-        layout, expected, has_new_buffers = totals.layout, self._layout, bool(strategy.buffers.unshared)
+        layout, expected = totals.layout, self._layout
+        retry = Retry.NEW_BUFFERS if strategy.buffers.unshared else Retry.SCALARS if totals.has_scalars else None
         if not strategy.always_splits:
-            return Agreement(layout, totals.examples, None, has_new_buffers)
+            return Agreement(layout, totals.examples, None, retry)
         # On a GPU, reading the sums now would cost a second wait.
         sends_sums = context.device.type == "cpu" and strategy.sends_sums_early(learners, clock)
         packed: list[float] = []
         if sends_sums:
             packed = (Sums.of(totals.read(context.device)[0]) if layout == expected else Sums()).pack(expected)
-        note = struct.Struct(f"<B?II{len(packed)}d")
+        note = struct.Struct(f"<BBII{len(packed)}d")
         notes = self._reducer(
             strategy.shared(learners, clock),
-            note.pack(context.votes.cast(), has_new_buffers, _checksum(layout), totals.examples, *packed),
+            note.pack(context.votes.cast(), retry.value if retry else 0, _checksum(layout), totals.examples, *packed),
         )
-        votes, new_buffers, checksums, examples, *columns = zip(*map(note.unpack, notes), strict=True)
+        votes, retries, checksums, examples, *columns = zip(*map(note.unpack, notes), strict=True)
         context.votes.count(votes)
+        if any(retries):
+            return Agreement((), 0, None, Retry(min(filter(None, retries))))
         if set(checksums) == {_checksum(())}:
-            return Agreement((), 0, Sums(), any(new_buffers))
+            return Agreement((), 0, Sums(), None)
         if set(checksums) <= {_checksum(()), _checksum(expected)}:
             sums = Sums.unpack(expected, map(sum, columns)) if sends_sums else None
-            return Agreement(expected, sum(examples), sums, any(new_buffers))
-        return Agreement(self._agree_on(layout), sum(examples), None, any(new_buffers))
+            return Agreement(expected, sum(examples), sums, None)
+        return Agreement(self._agree_on(layout), sum(examples), None, None)
 
     def _agree_on(self, own: Layout) -> Layout:
         layouts = self._context.workers.gather(own)
@@ -72,6 +77,7 @@ class Exchange:
                 raise different_layouts(self._layout, other)
         if not all(layouts):
             self._objective.share_formulas(self._context.workers)
+            self._scalars.share(self._context.workers)
         return self._layout
 
 

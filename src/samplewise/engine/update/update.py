@@ -10,19 +10,25 @@ from torch import Tensor
 
 from samplewise.data.source import MicroBatch
 from samplewise.engine.context import Context
-from samplewise.engine.update.accumulation import Divisors, Forward, verify_counts
+from samplewise.engine.update.accumulation import Divisors, Forward
 from samplewise.engine.update.coupling import Coupling
 from samplewise.engine.update.exchange import Agreement, Exchange
 from samplewise.engine.update.gradient import Gradient, find_culprit
 from samplewise.engine.update.phase import Phase, Roster
 from samplewise.engine.update.precision import LossScale
+from samplewise.engine.update.scalars import ScalarPasses
 from samplewise.engine.update.work import Outcome, Retry, Work
-from samplewise.errors import warn
+from samplewise.errors import UserError
 from samplewise.learners.learner import Learner
 from samplewise.objective.calling import Objective, Output
 from samplewise.objective.totals import LOSS, Sums, Totals
 from samplewise.seeds import Purpose
 from samplewise.torch_private import label
+
+_MOST_WITHOUT_GRADIENT = 20
+_NO_GRADIENT = (
+    "return the loss without .item() or .detach(), and build the optimizer on trainable parameters of this model"
+)
 
 Norms = Sequence[Sequence[Tensor]]
 """Each learner's partial norms."""
@@ -46,15 +52,18 @@ class Update:
         self._context, self._strategy, self._buffers = context, context.strategy, context.strategy.buffers
         self._number, self._loss_scale = number, loss_scale
         self._roster = Roster(learners, context)
-        self._exchange = Exchange(context, objective)
+        self._scalars = ScalarPasses(context, objective, self._seed)
+        self._exchange = Exchange(context, objective, self._scalars.reader)
         self._forward: Forward = self._call_objective
-        self._divisors = Divisors(context, objective, self._forward, is_scaled=loss_scale.is_used)
+        self._divisors = Divisors(context, objective, self._forward, self._scalars.reader, is_scaled=loss_scale.is_used)
         if objective.is_coupled:
             self._divisors = coupling = Coupling(context, objective, self._seed, loss_scale)
             self._forward = coupling.forward
         self._forward_label, self._backward_label = label("samplewise/forward"), label("samplewise/backward")
         self._reduce_label, self._optimizer_label = label("samplewise/reduce"), label("samplewise/optimizer")
-        self._has_warned = False
+        self._has_learned = False
+        self._without_gradient = 0
+        """How many updates in a row have had samples, and no gradient."""
 
     def __call__(self, work: Work) -> Outcome:
         learners = self._roster.active(work.clock)
@@ -70,12 +79,23 @@ class Update:
         for learner in self.learners:
             learner.refresh()
 
+    def for_reports(self, sums: Sums) -> Sums:
+        """Return an outcome's sums as they are whether or not the batch was split."""
+        return self._scalars.reader.fold(sums) if self._scalars.reader.is_needed else sums
+
+    def check_has_learned(self) -> None:
+        """Call this at the end of a loop."""
+        if self._without_gradient and not self._has_learned:
+            raise UserError(f"no parameter of the {self.prefix}optimizer has ever got a gradient; {_NO_GRADIENT}")
+
     def wait(self) -> None:
         """Return once the latest outcome is known. Here it always is."""
 
     def _accumulate(self, work: Work) -> Totals:
         """Leave the gradient of this worker's micro-batches in `.grad`, and return their totals."""
         totals = Totals()
+        if self._traces(work):
+            self._scalars.begin(work)
         with self._roster.differentiating(widens=self._strategy.widens_gradients(len(work.micro_batches))):
             passes = self._exchange.passes(work, self._roster.learners, runs_hooks=self._runs_hooks())
             self._divisors.begin(work)
@@ -83,7 +103,8 @@ class Update:
                 with self._forward_label:
                     output = self._forward(micro_batch, work)
                 totals.add(micro_batch.examples, output.samples, output.means)
-                if (divisors := self._divisors.of(output, work)) is None:
+                divisors, totals.has_scalars = self._divisors.of(output, work), output.has_scalars and work.is_split
+                if divisors is None or totals.has_scalars:
                     break
                 with self._backward_label:
                     torch.autograd.backward(*output.gradients(divisors, self._loss_scale.scale))
@@ -94,15 +115,21 @@ class Update:
                 del output  # so that this pass's graph is gone before the next one begins
         return totals
 
+    def _traces(self, work: Work) -> bool:
+        return work.is_split and self._scalars.reader.is_needed
+
     def _runs_hooks(self) -> bool:
         return True
 
     def _call_objective(self, micro_batch: MicroBatch, work: Work) -> Output:
+        if self._traces(work):
+            return self._scalars.forward(micro_batch, work, self._carried(micro_batch, work))
         self._seed(micro_batch, work)
         return self.objective(micro_batch, work.clock, self._carried(micro_batch, work))
 
     def _seed(self, micro_batch: MicroBatch, work: Work) -> None:
-        self._context.seeder(Purpose.TRAIN, work.clock.steps, self._number, work.repetition, micro_batch.number)
+        seed = self._context.seeder.with_own if work.is_split else self._context.seeder
+        seed(Purpose.TRAIN, work.clock.steps, self._number, work.repetition, micro_batch.number)
 
     def _carried(self, micro_batch: MicroBatch, work: Work) -> Any:
         states = work.carried.get(self.prefix)
@@ -114,14 +141,18 @@ class Update:
             agreement = None
             if work.is_split:
                 agreement = self._exchange(totals, work.clock, learners)
-                if agreement.has_new_buffers:
+                if agreement.retry is Retry.NEW_BUFFERS:
                     self._buffers.share(self._context.device)
-                    return Retry.NEW_BUFFERS
+                if agreement.retry is not None:
+                    self._scalars.reader.is_needed |= agreement.retry is Retry.SCALARS
+                    return agreement.retry
                 if agreement.layout and (terms := dict(agreement.layout)[LOSS]) != self._divisors.terms:
                     self._divisors.terms = terms
                     return Retry.OTHER_TERMS
                 self._strategy.merge_buffers(totals.examples, agreement.examples, learners, work.clock)
             norms = self._strategy.norms(learners)
+            if any(norms):
+                self._has_learned, self._without_gradient = True, 0
             if work.meanwhile is not None:
                 work.meanwhile()
             return self._judge(totals, agreement, norms, work, learners)
@@ -143,8 +174,8 @@ class Update:
                 sums = agreement.sums
 
         loss = sums.means.get(LOSS, ())
-        if divisors.counted and loss:
-            verify_counts(divisors.counted, value, [term.count for term in loss], work.clock)
+        if divisors.counted and loss and not divisors.confirm(value, [term.count for term in loss], work.clock):
+            return Retry.OTHER_COUNTS
         culprit = find_culprit(sums, all_norms, spoiled)
         if culprit == "gradient" and self._loss_scale.back_off():
             return Retry.OVERFLOW
@@ -152,8 +183,8 @@ class Update:
         gradient = Gradient(
             work.size(sums), sums, totals.states, culprit, own_sums, norms, divisor, self._loss_scale.scale
         )
-        if not any(pieces) and learners and gradient.factor(own_sums) is not None:
-            self._warn_of_no_gradient(work)
+        if not any(pieces) and learners:
+            self._note_no_gradient(gradient, work, learners)
         return gradient
 
     def _add_up(
@@ -201,10 +232,12 @@ class Update:
             learner.prepare(factor, gradient.norms[0] * abs(factor))
         return gradient.sums.mean(LOSS)
 
-    def _warn_of_no_gradient(self, work: Work) -> None:
-        if self._context.workers.is_leader and not self._has_warned:
-            warn(
-                f"at step {work.clock.steps + 1:,}, no learner's parameter got a gradient; return the loss without "
-                ".item() or .detach(), and build the optimizer on this model's parameters"
-            )
-        self._has_warned = True
+    def _note_no_gradient(self, gradient: Gradient, work: Work, learners: Sequence[Learner]) -> None:
+        """A batch may leave out a phase's parameters, and a frozen model may be thawed later."""
+        if gradient.factor(self._strategy.scope(learners[0], work.clock, gradient.sums, gradient.own_sums)) is None:
+            return
+        self._without_gradient += 1
+        is_first = not work.clock.steps and len(self._context.learners) == 1
+        is_trainable = any(parameter.requires_grad for learner in learners for parameter in learner.parameters)
+        if is_trainable and (is_first or self._without_gradient >= _MOST_WITHOUT_GRADIENT):
+            raise UserError(f"at step {work.clock.steps + 1:,}, no learner's parameter got a gradient; {_NO_GRADIENT}")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from samplewise.clock import UNCOUNTED, Clock
 from samplewise.data.source import MicroBatch
+from samplewise.objective.scalars.trials import Sampler
 from samplewise.objective.totals import Sums
 
 
@@ -37,6 +38,7 @@ class Work:
     needed: Needed
     meanwhile: Callable[[], None] | None
     """Something for the host to do while an accelerator computes."""
+    sampler: Sampler | None
     repetition: int = 0
 
     def size(self, sums: Sums) -> Clock:
@@ -55,6 +57,10 @@ class Retry(Enum):
     """A pass has made or reshaped a buffer, which every micro-batch has to start from."""
     OTHER_TERMS = auto()
     """The loss has another number of terms than it was divided for."""
+    SCALARS = auto()
+    """The objective has returned a scalar, which has to be traced to be exact."""
+    OTHER_COUNTS = auto()
+    """The denominators were taken to grow with the examples, and they do not."""
     OVERFLOW = auto()
     """The fp16 gradient overflowed, and the loss scale has been halved."""
 

@@ -14,16 +14,26 @@ from samplewise.tensors import model_state, named_parameters
 def upgrade(checkpoint: Checkpoint, built: dict[str, Any], model: nn.Module) -> Saved:
     """`built` is the "common" and "learned" state as the script has built it. It stands in for what was not stored."""
     if checkpoint.version > 1:
-        return _from_version_2(checkpoint.decoded())
+        return _from_version_2(checkpoint.decoded(), built)
     tensors = dict(checkpoint.tensors)
     state = {name: encoding.decode(_without_csr(part, tensors), tensors) for name, part in checkpoint.state.items()}
     saved = _from_version_1(checkpoint.weights, state["common"], state["workers"])
     for learned in filter(None, (worker.get("learned") for worker in saved.workers)):
         _name_parameters(learned, built["learned"]["optimizers"], model)
-    return _from_version_2(saved)
+    return _from_version_2(saved, built)
 
 
-def _from_version_2(saved: Saved) -> Saved:
+def _from_version_2(saved: Saved, built: dict[str, Any]) -> Saved:
+    saved.definition["overrides_script_seed"] = True
+    saved.common["validation"]["sets"] = {}
+    for learned in filter(None, (worker.get("learned") for worker in saved.workers)):
+        ours = zip(
+            saved.definition["schedulers"],
+            built["schedulers"],
+            built["learned"]["optimizers"]["first_schedulers"],
+            strict=False,
+        )
+        learned["optimizers"]["first_schedulers"] = [digest if then == now else str(then) for then, now, digest in ours]
     if not saved.common["precision"]:  # only fp16 has a loss scale
         del saved.common["precision"]
     for learned in filter(None, (worker.get("learned") for worker in saved.workers)):

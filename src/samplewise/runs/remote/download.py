@@ -3,10 +3,12 @@
 import os
 import re
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 from samplewise.errors import RunError, UserError, warn
 from samplewise.runs import files
@@ -15,7 +17,8 @@ from samplewise.runs.remote.store import Store, StoreError, Vanished, fingerprin
 from samplewise.runs.remote.urls import as_url, local_path
 
 _IN_A_CHECKPOINT = re.compile(rf"(.+)/(checkpoints/{NAME.pattern}(/{MODEL})?)")
-_ATTEMPTS = 5
+_PAUSES = (0.05, 0.2, 0.5, 1.0)
+T = TypeVar("T")
 _urls: dict[Path, str] = {}
 """The URL of each local copy that this process has opened."""
 
@@ -29,7 +32,7 @@ def local_copy(place: str | os.PathLike[str]) -> Path:
     if url.endswith(".safetensors"):
         store = Store(url)
         try:
-            store.download({"": store.path})
+            _patiently(lambda: store.download({"": store.path}))
         except StoreError as error:
             raise _cannot_open(store, error) from None
         return store.path
@@ -68,10 +71,7 @@ def url_of(path: Path) -> str | None:
 def refresh(store: Store) -> dict[str, int]:
     """Update the local copy, and return the store's listing. If that cannot be had, a copy with checkpoints will do."""
     try:
-        for _ in range(_ATTEMPTS):
-            with suppress(Vanished):  # a live run has pruned it
-                return _refresh(store)
-        return _refresh(store)
+        return _patiently(lambda: _refresh(store))
     except StoreError as error:
         if not _local_checkpoints(store):
             raise _cannot_open(store, error) from None
@@ -83,16 +83,28 @@ def fetch(url: str, paths: Sequence[Path]) -> None:
     """Download these files of the local copy anew, as far as the store has them."""
     store = Store(url)
     try:
-        listing = store.listing()
+        listing = _patiently(store.listing)
         # Whoever copied a run into the store by hand has left tensors in the folders of their checkpoints.
         tensors = {name.rpartition("/")[2]: name for name in listing if _is_tensor(name)}
         names = {tensors.get(path.name, path.relative_to(store.path).as_posix()): path for path in paths}
         with suppress(Vanished):
-            store.download({name: path for name, path in names.items() if name in listing})
+            _patiently(lambda: store.download({name: path for name, path in names.items() if name in listing}))
     except StoreError as error:
         raise RunError(f"cannot download from {url} ({error}); run the same command again") from None
     if not all(path.exists() for path in paths):
         refresh(store)  # a live run may have moved on
+
+
+def _patiently(ask: Callable[[], T]) -> T:
+    """A store fails now and then, and a live run may prune a file at any time. The clients' own retries are off."""
+    for pause in _PAUSES:
+        try:
+            return ask()
+        except Vanished:
+            continue
+        except StoreError:
+            time.sleep(pause)
+    return ask()
 
 
 def _refresh(store: Store) -> dict[str, int]:

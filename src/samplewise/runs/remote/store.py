@@ -3,10 +3,11 @@
 import functools
 import hashlib
 import os
+import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -38,6 +39,8 @@ class Store:
         self.unsent = self.path / ".unsent"
         """Exists while the local copy may be ahead. All that was written before its time has arrived."""
         self._history = self.path / ".history"
+        self.heard_at = time.monotonic()
+        """When the store last answered, or took a part of a file."""
         self._fs: Any = None
         self._has_failed = False
         if url.startswith(_S3):
@@ -98,7 +101,7 @@ class Store:
                 if isinstance(source, bytes):
                     self._fs.pipe_file(str(first), source)
                 else:
-                    self._fs.put_file(str(source), str(first))
+                    self._fs.put_file(str(source), str(first), callback=self._progress())
                 if first != address:
                     self._fs.mv(str(first), str(address))
             done(name)
@@ -131,6 +134,11 @@ class Store:
         lines = self._history.read_text(errors="replace").splitlines() if self._history.exists() else []
         return {key: event for event, _, key in (line.partition(" ") for line in lines)}
 
+    def _progress(self) -> Any:
+        import fsspec
+
+        return fsspec.Callback(hooks={"heard": lambda *_, **__: setattr(self, "heard_at", time.monotonic())})
+
     def _connect(self) -> None:
         with self._asking():
             self._fs, self._root = _client(self.url, os.getpid(), frozenset(os.environ.items()))
@@ -150,13 +158,16 @@ class Store:
             return
 
     def _for_each(self, action: Callable[[str], None], names: Collection[str]) -> None:
-        with ThreadPoolExecutor(_TRANSFERS_AT_ONCE if self._has_objects else 1, "samplewise-transfer") as pool:
-            list(pool.map(action, names))
+        # Unlike an executor's, these threads do not keep the process from ending while a store is silent.
+        if names:
+            with ThreadPool(_TRANSFERS_AT_ONCE if self._has_objects else 1) as pool:
+                pool.map(action, names, chunksize=1)
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
         try:
             yield
+            self.heard_at = time.monotonic()
         except StoreError:
             raise
         except Exception as error:  # each store's client has its own kinds
@@ -172,7 +183,7 @@ def _client(url: str, process: int, environment: frozenset[tuple[str, str]]) -> 
 
     options = {}
     if url.startswith(_S3):
-        # botocore's retries draw from Python's global generator, in the middle of a seeded step. s3fs has its own.
+        # botocore's retries draw from Python's global generator, in the middle of a seeded step.
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"retries": {"total_max_attempts": 1, "mode": "standard"}} | configured
     return fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)

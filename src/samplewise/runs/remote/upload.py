@@ -28,6 +28,7 @@ from samplewise.runs.remote.store import HIDDEN_DOCUMENTS, Store, Vanished, fing
 
 _LOGS_EVERY_SECONDS = 60.0
 _LONGEST_PAUSE_SECONDS = 30.0
+_LEAST_SILENCE_SECONDS = 10.0
 _WARN_EVERY_SECONDS = 600.0
 _PATIENCE = "SAMPLEWISE_UPLOAD_PATIENCE"
 _CLOCK_SLACK_NS = 2 * 10**9  # file times are coarser than the clock
@@ -63,22 +64,42 @@ class Uploader:
 
     def finish(self) -> None:
         """Wait until all has arrived. A store that keeps failing is an error, which leaves the local copy whole."""
-        self._stop()
         if _running.get(self._store.path) is self:
             del _running[self._store.path]
-        deadline, pause = time.monotonic() + self._patience, 0.25
-        while (problem := self._try_to_send()) is not None:
-            if isinstance(problem, _Rival):
-                raise RunError(f"{problem}. This machine's work is in {self._store.path}; give each run its own URL")
-            if time.monotonic() + pause > deadline:
-                raise RunError(
-                    f"the end of the run has not reached {self._store.url} ({problem}). It is safe in "
-                    f"{self._store.path}; once the store works, run the same command on this machine to upload it"
-                )
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        self._store.heard_at, problems = time.monotonic(), list[BaseException | None]()
+        last = threading.Thread(target=self._send_the_end, args=(problems,), name="samplewise-upload", daemon=True)
+        last.start()
+        # An upload may take any time, as long as it moves.
+        silence = max(self._patience, _LEAST_SILENCE_SECONDS)
+        while last.is_alive() and (left := self._store.heard_at + silence - time.monotonic()) > 0:
+            last.join(left)
+        problem = problems[0] if problems else RunError(f"it has not answered for {silence:g} s")
+        if isinstance(problem, _Rival):
+            raise RunError(f"{problem}. This machine's work is in {self._store.path}; give each run its own URL")
+        if isinstance(problem, RunError | OSError):
+            raise RunError(
+                f"the end of the run has not reached {self._store.url} ({problem}). It is safe in "
+                f"{self._store.path}; once the store works, run the same command on this machine to upload it"
+            )
+        if problem is not None:
+            raise problem
         self._store.unsent.unlink(missing_ok=True)
         self._checkpoints.prune()
+
+    def _send_the_end(self, outcome: list[BaseException | None]) -> None:
+        deadline, pause = time.monotonic() + self._patience, 0.25
+        try:
+            self._stop()
+            while (
+                (problem := self._try_to_send())
+                and not isinstance(problem, _Rival)
+                and time.monotonic() + pause <= deadline
+            ):
+                time.sleep(pause)
+                self._store.heard_at, pause = time.monotonic(), min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            outcome.append(problem)
+        except BaseException as error:  # `finish` raises it
+            outcome.append(error)
 
     def _stop(self) -> None:
         self._stopped.set()
@@ -176,7 +197,10 @@ class Uploader:
             return references_in(store.read(state)) if state in listing else References()
 
         kept = to_keep(names, self._checkpoints.keep, references_of)
-        tensors = {f"{key}.safetensors" for name in kept for key in references_of(name).tensors}
+        # A checkpoint that was renamed is kept for good, and so are its tensors.
+        folders = {parts[1] for name in listing if (parts := name.split("/"))[::2] == ["checkpoints", STATE]}
+        renamed = {name for name in folders if not NAME.fullmatch(name)}
+        tensors = {f"{key}.safetensors" for name in kept | renamed for key in references_of(name).tensors}
         doomed = []
         for name in listing:
             top, *parts = name.split("/")
