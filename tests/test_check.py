@@ -117,22 +117,22 @@ def test_a_scalar_mean_over_examples_and_seeded_augmentation_raise_no_alarm():
     assert verdict and len(verdict.distances) == 4 and "a larger batch" in only(verdict.notes)
 
 
-def test_a_scalar_mean_over_tokens_is_found_behind_dropout_and_padding():
+def test_a_scalar_mean_over_tokens_holds_behind_dropout_and_padding():
     def objective(model, batch):
         return F.cross_entropy(model(batch[0]).transpose(1, 2), batch[1], ignore_index=PAD)
 
     data = sentences()
     verdict = sw.check(Tagger(dropout=0.2, looks_ahead=True), objective, data)
-    assert not verdict and "mean over tokens" in only(verdict.broken)
-    assert "drop (Dropout)" in only(verdict.notes)
+    assert verdict and "drop (Dropout)" in verdict.notes[0] and "sees the padding" in verdict.notes[1]
 
 
-def test_a_scalar_mean_over_randomly_masked_tokens_is_found():
+def test_a_scalar_mean_over_randomly_masked_tokens_holds():
     def objective(model, batch):
         hidden = (torch.rand(batch[0].shape) < 0.3) & (batch[0] != PAD)
         return F.cross_entropy(model(batch[0].masked_fill(hidden, 1))[hidden], batch[0][hidden])
 
-    assert "mean over tokens" in only(sw.check(nn.Embedding(9, 9), objective, sentences()).broken)
+    verdict = sw.check(nn.Embedding(9, 9), objective, sentences())
+    assert verdict and "drawn by the objective" in only(verdict.notes)
 
 
 def test_batch_norm_and_draws_are_notes_that_name_their_layers():

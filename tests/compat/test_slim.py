@@ -162,7 +162,10 @@ def test_the_momentum_class_has_no_default():
         ({"summaries": ["los"]}, "did you mean 'loss'"),
         ({"variables": ["V"]}, "'V', which is neither a parameter"),
         ({"variables": []}, "no variables"),
-        ({"variables": ["b"], "objective": lambda model, batch: model.W.sum()}, "none of the variables"),
+        (
+            {"variables": ["b"], "objective": lambda model, batch: model.W.sum()},
+            "no learner's parameter got a gradient",
+        ),
         ({"global_step": 0}, "clock.steps"),
     ],
 )

@@ -175,12 +175,11 @@ def train(folder, until="8 steps", lr=0.05, dtype=torch.float32, callbacks=(), *
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"lr": 0.001}, r"built with lr=0.001.*began with 0.05.*sw.Learner\(optimizer, lr=...\)"),
         ({"precision": "bf16"}, "precision was fp32 in the run, which goes on in bf16"),
         ({"dtype": torch.float64}, "type of 0.weight was torch.float32"),
     ],
 )
-def test_a_changed_rate_or_precision_is_named(tmp_path, change, message):
+def test_a_changed_precision_is_named(tmp_path, change, message):
     train(tmp_path, "4 steps", callbacks=[at(2, lower_rate)])
     train(tmp_path, "6 steps")  # that the run has lowered its own rate is no change
     with pytest.warns(sw.SamplewiseWarning, match=message):
@@ -191,15 +190,21 @@ def status(folder):
     return json.loads((folder / "summary.json").read_text())["status"]
 
 
+def test_an_edited_rate_is_followed_and_one_that_the_run_lowered_is_kept(tmp_path):
+    train(tmp_path, "4 steps", callbacks=[at(2, lower_rate)])
+    assert train(tmp_path, "6 steps").learners[0].last_update["lr"] == 0.05 / 3
+    assert train(tmp_path, lr=0.001).learners[0].last_update["lr"] == 0.001
+
+
 def test_the_checkpoint_that_a_divergence_names_is_there_with_keep_1(tmp_path):
     def objective(model, batch, clock):
         return squared_error(model, batch) * (torch.nan if clock.steps >= 10 else 1)
 
     model = mlp()
     trainer = sw.Trainer(model, objective, sgd(model), run_dir=tmp_path, keep=1)
-    with warnings.catch_warnings(action="ignore"), pytest.raises(sw.RunError, match="step-000000010"):
+    with warnings.catch_warnings(action="ignore"), pytest.raises(sw.RunError, match="step-000000005"):
         trainer.fit(sw.Batches(regression(), 8), until="99 steps", checkpoint_every="5 steps")
-    assert (tmp_path / "checkpoints/step-000000010").is_dir()
+    assert (tmp_path / "checkpoints/step-000000005").is_dir()
 
 
 def test_after_a_divergence_a_lower_rate_goes_on_from_a_healthy_checkpoint(tmp_path):

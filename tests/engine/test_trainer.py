@@ -315,7 +315,7 @@ def test_a_foreign_log_is_not_replaced(tmp_path):
 
 
 def test_a_run_that_cannot_learn_says_so():
-    with pytest.warns(sw.SamplewiseWarning, match="no learner's parameter got a gradient"):
+    with pytest.raises(sw.UserError, match="no learner's parameter got a gradient"):
         trainer_of(lambda model, batch: squared_error(model, batch).detach()).step(regression())
     model = mlp()
     learner = sw.Learner(torch.optim.SGD(model.parameters()), lr=sw.cosine(0.1, over="1 epoch"))

@@ -108,8 +108,7 @@ def test_mlflow_keeps_one_run_that_failed_before_its_first_checkpoint(tmp_path):
     first = MLflow("early")
     with pytest.raises(ZeroDivisionError):
         train(tmp_path, callbacks=[first, sw.Every("1 step", crash)])
-    first._end(has_finished=False)  # as at the exit of its process
-    assert mlflow_runs("early")[0][0].info.status == "KILLED" and not list(tmp_path.glob("checkpoints/*"))
+    assert mlflow_runs("early")[0][0].info.status == "FAILED" and not list(tmp_path.glob("checkpoints/*"))
     train(tmp_path, callbacks=[MLflow("early")])
     assert [points for _, points in mlflow_runs("early")] == [points_in(tmp_path)]
 
@@ -188,8 +187,7 @@ def test_wandb_continues_one_run_after_a_failure_before_the_first_checkpoint_and
         return WandB("tests", dir=tmp_path / start, settings={"x_disable_stats": True, "x_disable_meta": True})
 
     with pytest.raises(ZeroDivisionError):
-        train(tmp_path / "run", callbacks=[first := tracker("a"), sw.Every("1 step", crash)])
-    first._end(has_finished=False)  # as at the exit of its process
+        train(tmp_path / "run", callbacks=[tracker("a"), sw.Every("1 step", crash)])
     train(tmp_path / "run", "3 steps", [tracker("b")])
     train(tmp_path / "run", "6 steps", [tracker("c")])
     starts = [list(wandb_records(path)) for path in sorted(tmp_path.glob("?/wandb/offline-run-*/*.wandb"))]

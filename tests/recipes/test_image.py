@@ -45,7 +45,7 @@ def test_every_array_format_gives_the_same_run(tmp_path):
 def test_resume_and_workers(tmp_path):
     data = write_idx(tmp_path / "data")
     train(tmp_path / "whole", data, "--micro-batch", 8, "--until", "3 steps")
-    train(tmp_path / "two", data, "--workers", 2, "--until", "3 steps")
+    train(tmp_path / "two", data, "--micro-batch", 8, "--workers", 2, "--until", "3 steps")
     torch.testing.assert_close(weights_of(tmp_path / "two"), weights_of(tmp_path / "whole"))
     train(tmp_path / "whole", data, "--until", "9 steps")
     train(tmp_path / "again", data, "--micro-batch", 8, "--until", "9 steps")

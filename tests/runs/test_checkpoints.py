@@ -143,8 +143,9 @@ def test_resuming_replays_no_data(tmp_path):
 
     for until in ("30 steps", "31 steps"):
         read, model = [], mlp()
-        sw.Trainer(model, squared_error, sgd(model), run_dir=tmp_path).fit(sw.Batches(Watched(400), 10), until=until)
-    assert len(read) == 10
+        batches = sw.Batches(Watched(40_000), 100)
+        sw.Trainer(model, squared_error, sgd(model), run_dir=tmp_path).fit(batches, until=until)
+    assert 100 <= len(read) <= 100 + 1024  # one batch, and the sample by which the data are recognised
 
 
 def test_tied_weights_load_without_samplewise(tmp_path):

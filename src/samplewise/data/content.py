@@ -24,7 +24,7 @@ _MOST_LISTED = 1 << 15
 _FETCHED, _FETCH_SECONDS = (4, 16, 64, 256, 1024), 0.3
 """A data set with code of its own is asked for so many examples, for as long as that is quick."""
 _ROUNDING = 1e-5
-_WIDTH, _CHUNK, _DEEPEST = 1021, 1021 * 1024, 8
+_WIDTH, _CHUNK, _DEEPEST = 1021, 1021 * 16, 8
 _DIRECTIONS = np.random.RandomState(0).standard_normal((_WIDTH, 4)).astype(np.float32)
 
 

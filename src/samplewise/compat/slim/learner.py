@@ -6,7 +6,6 @@ from torch.optim import Optimizer
 
 from samplewise.clock import Clock
 from samplewise.compat.slim.gradients import GradientEdits
-from samplewise.errors import UserError
 from samplewise.learners.learner import Learner
 from samplewise.learners.schedules import Schedule
 
@@ -24,8 +23,6 @@ class SlimLearner(Learner):
     def update(
         self, clock: Clock, size: Clock, factor: float, norm: float, closure: Callable[[], float] | None = None
     ) -> None:
-        if not self.last_update and not self.gradients():
-            raise UserError("the loss depends on none of the variables; check variables=, and that nothing is detached")
         self.edits.norm = None
         super().update(clock, size, factor, norm, closure)
         if self.edits.norm is not None:

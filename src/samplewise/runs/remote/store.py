@@ -3,11 +3,12 @@
 import functools
 import hashlib
 import os
+import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -158,10 +159,29 @@ class Store:
             return
 
     def _for_each(self, action: Callable[[str], None], names: Collection[str]) -> None:
-        # Unlike an executor's, these threads do not keep the process from ending while a store is silent.
-        if names:
-            with ThreadPool(_TRANSFERS_AT_ONCE if self._has_objects else 1) as pool:
-                pool.map(action, names, chunksize=1)
+        # An executor's threads keep the process from ending while a store is silent, and a multiprocessing pool is
+        # torn down at the exit, when the last upload may still be running.
+        waiting, failures = deque(names), list[Exception]()
+
+        def work() -> None:
+            while not failures:
+                try:
+                    name = waiting.popleft()
+                except IndexError:
+                    return
+                try:
+                    action(name)
+                except Exception as error:
+                    failures.append(error)
+
+        count = min(len(names), _TRANSFERS_AT_ONCE if self._has_objects else 1)
+        threads = [threading.Thread(target=work, daemon=True) for _ in range(count)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        if failures:
+            raise failures[0]
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
