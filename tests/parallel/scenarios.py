@@ -5,6 +5,7 @@ import warnings
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import samplewise as sw
@@ -57,6 +58,26 @@ def two_denominators():
         tagging(problems.declared, micro_size=2),
         tagging(problems.regularised, micro_size=None),
     ]
+
+
+def scalar_losses():
+    def by_torch(model, batch):
+        return F.cross_entropy(
+            model(batch[0])[0].flatten(0, 1), batch[1].flatten(), ignore_index=PAD, label_smoothing=0.1
+        )
+
+    def by_hand(model, batch):
+        squares, real = model(batch[0])[0].square().sum(-1), batch[1] != PAD
+        penalty = sum(each.square().sum() for each in model.parameters())
+        return 0.5 * by_torch(model, batch) + (squares * real).sum() / real.sum() + 1e-3 * penalty
+
+    return [tagging(by_torch, micro_size=None), tagging(by_hand), tagging(by_hand, micro_size=None)]
+
+
+def batch_norm_in_whole_batches():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), mlp()).double()
+    with warnings.catch_warnings(action="ignore"):
+        return outcome(sw.Trainer(model, squared_error, sgd(model)), sw.Batches(regression(), 14))
 
 
 def sparse_gradients_with_clipping():
@@ -195,6 +216,8 @@ SAME_ON_ANY_NUMBER = [
     fewer_micro_batches_than_workers,
     a_worker_with_only_masked_samples,
     two_denominators,
+    scalar_losses,
+    batch_norm_in_whole_batches,
     sparse_gradients_with_clipping,
     a_branch_on_one_worker,
     a_nan_on_one_worker,

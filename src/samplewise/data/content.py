@@ -23,7 +23,7 @@ _WHOLE_BYTES, _SAMPLED_BYTES = 512 << 20, 32 << 20
 _MOST_LISTED = 1 << 15
 _FETCHED, _FETCH_SECONDS = (4, 16, 64, 256, 1024), 0.3
 """A data set with code of its own is asked for so many examples, for as long as that is quick."""
-_ROUNDING = 1e-5
+_AT_ONCE, _ROUNDING = 4, 1e-5
 _WIDTH, _CHUNK, _DEEPEST = 1021, 1021 * 16, 8
 _DIRECTIONS = np.random.RandomState(0).standard_normal((_WIDTH, 4)).astype(np.float32)
 
@@ -83,8 +83,8 @@ def _fetched(examples: Examples, sketcher: "_Sketcher") -> Iterator[Sketch]:
     numbers, draw, started = [*_spread(examples.count, _FETCHED[-1])], Draw(0, 0), time.monotonic()
     with seeds.preserved():
         for start, stop in zip((0, *_FETCHED), _FETCHED, strict=False):
-            if part := numbers[start:stop]:
-                is_batched = hasattr(examples.data, "get_batch")
+            for first in range(start, min(stop, len(numbers)), _AT_ONCE):
+                part, is_batched = numbers[first : first + _AT_ONCE], hasattr(examples.data, "get_batch")
                 sketcher.add(examples.fetch(np.array(part), draw)[1] if is_batched else examples.take(part, draw))
             yield sketcher.sketch()
             # The next part is four times as large. A content of one sketch would count as whole.

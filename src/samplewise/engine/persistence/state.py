@@ -342,16 +342,16 @@ class Health:
         self.healthy_checkpoint: str | None = None
         self._candidate: str | None = None
         self._first_losses: dict[str, float] = {}
-        self._latest: dict[str, Sums] = {}
+        self._latest_losses: dict[str, float] = {}
         self.never_finite: set[Tensor] = set()
         """Parameters that hold infinities on purpose, as a CRF's forbidden transitions do."""
         self._workers = workers
 
     def note_update(self, prefix: str, sums: Sums) -> None:
-        self._latest[prefix] = sums
+        self._latest_losses[prefix] = loss = abs(sums.mean(LOSS))
         if self.skips or self._candidate or prefix not in self._first_losses:
             self.skips.pop(prefix, None)
-            self._first_losses.setdefault(prefix, max(1.0, abs(sums.mean(LOSS))))
+            self._first_losses.setdefault(prefix, max(1.0, loss))
             if self._candidate and self._looks_healthy():
                 self.healthy_checkpoint = self._candidate
             self._candidate = None
@@ -386,7 +386,7 @@ class Health:
         self.healthy_checkpoint = self._candidate = None
 
     def _looks_healthy(self) -> bool:
-        growths = (abs(sums.mean(LOSS)) / self._first_losses[prefix] for prefix, sums in self._latest.items())
+        growths = (loss / self._first_losses[prefix] for prefix, loss in self._latest_losses.items())
         return not self.skips and not any(growth > _MOST_GROWTH for growth in growths)
 
     def diverged(self, problem: str, suspects: str) -> Diverged:
