@@ -12,6 +12,7 @@ _TINY = {
     "llama": _DECODER,
     "gemma2": _DECODER | {"num_key_value_heads": 1, "head_dim": 8, "final_logit_softcapping": 0.1},
     "mixtral": _DECODER | {"num_key_value_heads": 1, "num_local_experts": 3, "experts_implementation": "eager"},
+    "mamba": {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
     "bloom": {"hidden_size": 16, "n_layer": 1, "n_head": 2},
     "bert": _DECODER | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
     "t5": {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0},

@@ -134,18 +134,12 @@ def test_labels_that_are_already_shifted():
     assert float(objective(model, batch)["loss"]) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "bloom", "mamba"])
 @pytest.mark.parametrize("micro_size", [8, 3])
 def test_flattened_batches_give_the_step_of_padded_ones(architecture, micro_size):
     model, examples = tiny("CausalLM", architecture).double(), examples_with("tokens")
     flattened, _ = after_a_step(model, examples, micro_size, transformers.DataCollatorWithFlattening())
     torch.testing.assert_close(flattened, after_a_plain_step(model, examples)[0], rtol=0, atol=1e-5)
-
-
-def test_a_model_that_attends_across_flattened_examples_is_named():
-    with pytest.warns(sw.SamplewiseWarning, match="BloomForCausalLM attends across") as caught:
-        after_a_step(tiny("CausalLM", "bloom"), examples_with("tokens"), 2, transformers.DataCollatorWithFlattening())
-    assert len(caught) == 1
 
 
 def test_looking_for_leaks_is_not_misled_by_dropout_and_draws_no_random_number():
@@ -154,19 +148,16 @@ def test_looking_for_leaks_is_not_misled_by_dropout_and_draws_no_random_number()
     assert_same_bits(torch.get_rng_state(), before)
 
 
-def test_the_load_balancing_loss_of_experts_is_trained_on_and_named():
+@pytest.mark.parametrize("micro_size", [8, 2])
+def test_the_load_balancing_loss_of_experts_is_that_of_the_whole_batch(micro_size):
     model = tiny("CausalLM", "mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
     examples = examples_with("tokens")
     expected, loss = after_a_plain_step(model, examples)
-    with pytest.warns(sw.SamplewiseWarning, match="load-balancing loss.*depends on the micro-batch size"):
-        weights, metrics = after_a_step(model, examples, 8)
+    weights, metrics = after_a_step(model, examples, micro_size)
     torch.testing.assert_close(weights, expected)
     assert metrics["loss"] == pytest.approx(loss)
     balance = model(**PADDED(examples)).aux_loss.item()
     assert math.log(metrics["perplexity"]) == pytest.approx(loss - 0.5 * balance, rel=1e-5)
-    with pytest.warns(sw.SamplewiseWarning) as caught:
-        assert math.isfinite(after_a_step(model, examples, 2)[1]["loss"])
-    assert len(caught) == 1
 
 
 def test_mistakes():

@@ -1,11 +1,15 @@
 import json
 import math
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from torch.nn import functional as F
 
+import samplewise as sw
+from samplewise.integrations.huggingface import Chat, Encoder
 from tests.integrations.hub import GPT2, tokenizer_of
 from tests.recipes.tiny.llm import ANIMALS, SMALL, chats, save_model, write_rows
 from tests.support import assert_same_bits, cli, logged, weights_of
@@ -106,10 +110,110 @@ def test_a_chats_score_does_not_depend_on_its_neighbours_in_the_window(llama):
     assert losses["--no-separate-documents", 64] != pytest.approx(losses["--no-separate-documents", 128], rel=1e-6)
 
 
-def test_a_model_that_cannot_keep_documents_apart_trains_with_a_warning():
-    assert (
-        "a bloom model cannot keep documents apart" in train(save_model("bloom", "bloom"), "--data", "chats.jsonl").err
+@pytest.mark.parametrize("architecture", ["bloom", "mamba"])
+def test_examples_never_see_each_other(architecture):
+    model, losses = save_model(architecture, architecture, initializer_range=0.5), []
+    for length in (64, 128):
+        train(
+            model,
+            "--data",
+            "chats.jsonl",
+            "--lora",
+            2,
+            "--max-length",
+            length,
+            "--lr",
+            0,
+            "--until",
+            "1 step",
+            run=f"{length}",
+        )
+        losses.append(scores("--split", "train", run=f"{length}")["loss"])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_a_dry_run_shows_the_trained_tokens_and_writes_no_run(llama, tmp_path):
+    shown = train(llama, "--data", "chats.jsonl", "--dry-run").out
+    assert re.search(r"<s>User: the \w+ says\?\nAssistant:\[\[ \w+</s>\]\]", shown) and not (tmp_path / "run").exists()
+
+
+def exported_loss(folder):
+    """By transformers alone, on the chats that `eval --data chats.jsonl` scores."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    encoder = Encoder(transformers.AutoTokenizer.from_pretrained(folder))
+    rows = encoder.encode([document for each in chats(60) for document in encoder.chat(Chat.of([], each))])
+    batch = sw.pad(0, -100)([{name: torch.tensor(each) for name, each in row.as_example().items()} for row in rows])
+    return model(**batch).loss.item()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "flags"),
+    [
+        ("llama", ["--lora-targets", "q_proj", "lm_head", "--lora-alpha", 3]),
+        ("llama", ["--train-embeddings"]),
+        ("llama", ["--special-tokens", "meow", "<new>"]),
+        ("gpt2", ["--special-tokens", "says?"]),
+        ("llama", ["--quantize", 4]),
+        ("llama", ["--quantize", 8]),
+        ("mixtral", []),
+    ],
+)
+def test_the_export_is_the_trained_model(architecture, flags):
+    sizes = {"hidden_size": 64, "intermediate_size": 64} if "--quantize" in flags else {}
+    model = save_model("model", architecture, tie_word_embeddings="--quantize" not in flags, **sizes)
+    whole = ["--validation-share", 0, "--test-share", 0, "--precision", "fp32", "--lr", 0.02, "--schedule", "6 steps"]
+    for until in ("3 steps", "6 steps"):
+        train(model, "--data", "chats.jsonl", "--lora", 2, *whole, *flags, "--until", until)
+    metrics = scores("--split", "train")
+    cli("export", "run")
+    assert metrics["perplexity"] < 0.99 * metrics["baseline_perplexity"]
+    assert exported_loss("run/export") == pytest.approx(metrics["loss"], rel=1e-3 if 8 in flags else 1e-5)
+    assert "library_name: transformers" in Path("run/export/README.md").read_text()
+
+
+def test_an_export_keeps_bfloat16_unless_that_loses_what_was_learned(llama):
+    shutil.copytree(llama, "narrow")
+    transformers.AutoModelForCausalLM.from_pretrained(llama).bfloat16().save_pretrained("narrow")
+    for rate, dtype in (1e-4, torch.float32), (0.2, torch.bfloat16):
+        train("narrow", "--data", "story.txt", "--until", "2 steps", "--lr", rate, run=f"{rate}")
+        cli("export", rate)
+        assert transformers.AutoConfig.from_pretrained(f"{rate}/export").dtype == dtype
+
+
+def test_a_lora_run_stores_its_base_only_if_asked(llama):
+    for run, flags in {"small": [], "whole": ["--keep-base"]}.items():
+        train(llama, "--data", "story.txt", "--lora", 2, "--until", "2 steps", *flags, run=run)
+    small, whole = weights_of("small"), weights_of("whole")
+    assert all("lora_" in name for name in small) and len(whole) > len(small)
+    assert_same_bits(small, {name: whole[name] for name in small})
+
+
+def test_init_from_takes_adapters_and_never_the_base(llama):
+    flags = ["--data", "story.txt", "--until", "2 steps"]
+    train(llama, *flags, "--lora", 2, "--lr", 0.01, "--keep-base", run="first")
+    cli("export", "first")
+    cli("train", "llm", *SMALL, *flags, "--init-from", "first", "--lr", 0, "--run", "inherited")
+    train(llama, *flags, "--lora", 2, "--init-from", "first/export/adapter", "--lr", 0, run="peft")
+    assert scores(run="inherited")["loss"] == scores(run="peft")["loss"] == scores(run="first")["loss"]
+    train(
+        save_model("other", hidden_size=32, initializer_range=0.5),
+        *flags,
+        "--init-from",
+        "first",
+        "--lr",
+        0,
+        run="moved",
     )
+    assert scores(run="moved")["loss"] > scores(run="first")["loss"] + 1
+    assert "of rank 2" in train(llama, *flags, "--lora", 4, "--init-from", "first", status=2).err
+
+
+def test_a_student_comes_closer_to_its_teacher(llama):
+    teacher = save_model("teacher", hidden_size=32, initializer_range=0.2)
+    flags = ["--teacher", teacher, "--teacher-weight", 1, "--lr", 0.01, "--schedule", "20 steps"]
+    train(llama, "--data", "story.txt", *flags, "--validate-every", "2 steps")
+    first, *_, last = (line["metrics"] for line in logged("run") if line["split"] == "validation")
+    assert last["loss"] == last["divergence"] < 0.8 * first["divergence"]
 
 
 def test_data_of_one_batch_are_learnt_from(llama):

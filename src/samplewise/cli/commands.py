@@ -15,15 +15,17 @@ from samplewise.cli.export import write_export
 from samplewise.cli.export.folders import write_folder
 from samplewise.cli.help import print_help
 from samplewise.cli.loading import call, load_recipe
+from samplewise.cli.tracking import tracked_trainer
 from samplewise.errors import UserError, warn
 from samplewise.formats.paths import FILE_SUFFIXES
 from samplewise.formats.summary import note
 from samplewise.parallel.process import choose_device, current_workers, setup
 from samplewise.recipe.export import Export, ExportFolder
-from samplewise.recipe.run import Run
+from samplewise.recipe.run import DryRunOver, Run, with_chosen_precision
 from samplewise.recipe.settings import PredictOptions, Settings, StandardPredictOptions, StandardSettings
 from samplewise.runs.folder import RunFolder
 from samplewise.runs.logs import as_json
+from samplewise.runs.remote.download import local_copy
 from samplewise.runs.weights import listing
 
 _CONFIG, _CONFIG_AS_TRAINED = "config.toml", ".config.toml"
@@ -36,7 +38,15 @@ _OTHER_FORMATS = FILE_SUFFIXES | {
 }
 
 
-def train(target: str, folder: Path | None, config_file: Path | None, flags: list[str]) -> int:
+def train(
+    target: str,
+    folder: Path | None,
+    config_file: Path | None,
+    flags: list[str],
+    *,
+    is_dry: bool = False,
+    tracker: str | None = None,
+) -> int:
     recipe = load_recipe(target)
     name = str(Path(target).resolve()) if target.endswith(".py") else target
     folder = folder or Path("runs", Path(target).stem)
@@ -50,9 +60,12 @@ def train(target: str, folder: Path | None, config_file: Path | None, flags: lis
         return saved, resumes, resumes and RunFolder(folder).summary().get("status") == "diverged"
 
     # The device decides how the workers join, and only the leader is sure to see the run folder.
-    setup(device=choose_device(settings_over(open_folder()[0]).device))
+    device = setup(device=choose_device(settings_over(open_folder()[0]).device))
     saved, resumes, has_diverged = current_workers().from_leader(open_folder)
-    settings = settings_over(saved)
+    settings = settings_over(saved if resumes else saved | _inherited(settings_over(saved)))
+    if resumes and settings.precision == "auto":
+        settings = dataclasses.replace(settings, precision=recipe.Settings(**saved).precision)
+    settings = with_chosen_precision(settings, device)
     if resumes:
         cures = _CURES_FOR_DIVERGENCE if has_diverged else ()
         _check_unchanged(recipe.Settings(**saved), settings, folder, "or choose another folder with --run", cures)
@@ -63,9 +76,23 @@ def train(target: str, folder: Path | None, config_file: Path | None, flags: lis
         documents=dict.fromkeys((_CONFIG_AS_TRAINED, _CONFIG), config.to_toml(name, settings)),
         recipe=recipe,
         given=[*given, *config.names_in(flags)],
+        build_trainer=tracked_trainer(tracker, name, settings),
+        is_dry=is_dry,
     )
-    call(recipe, "train", "a function train(run)", run)
+    with suppress(DryRunOver):
+        call(recipe, "train", "a function train(run)", run)
+    if is_dry:
+        note("the data can be used; nothing was trained, and no run was written")
     return 0
+
+
+def _inherited(settings: Settings) -> dict[str, Any]:
+    if not settings.inherited or settings.init_from is None:
+        return {}
+    if not (path := local_copy(settings.init_from) / _CONFIG).is_file():
+        return {}
+    theirs = {name: value for name, value in config.read_toml(path).items() if name in settings.inherited}
+    return config.values_from(theirs, type(settings), path)
 
 
 def evaluate(folder: Path, recipe_file: str | None, as_one_object: bool, flags: list[str]) -> int:

@@ -117,7 +117,8 @@ def _dispatch(arguments: list[str]) -> int:
     if command == "train":
         from samplewise.runs.remote.download import local_copy
 
-        return commands.train(target, options.run and local_copy(options.run), options.config, flags)
+        folder = options.run and local_copy(options.run)
+        return commands.train(target, folder, options.config, flags, is_dry=options.dry_run, tracker=options.tracker)
     if command == "eval":
         return commands.evaluate(Path(target), options.recipe, options.json, flags)
     if command == "export":
@@ -173,6 +174,8 @@ def _parser(command: str) -> _Parser:
         parser.add_argument(
             "--run", metavar="DIR", help="the run folder, or a URL such as s3://BUCKET/RUN (default: runs/RECIPE)"
         )
+        parser.add_argument("--dry-run", action="store_true", help="read the data, say what was read, and write no run")
+        parser.add_argument("--tracker", choices=("mlflow", "wandb"), help="send the log there too")
     if command in ("train", "check"):
         parser.add_argument("--config", type=Path, metavar="FILE.toml", help="read settings from this file; flags win")
     if command in ("eval", "predict", "export"):

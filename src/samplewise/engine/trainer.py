@@ -84,7 +84,7 @@ class Trainer:
         run_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         device: str | torch.device | None = None,
-        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32",
         compile: Compile = False,
         state: Mapping[str, Stateful | torch.Generator] | None = None,
         epoch_size: int | None = None,
@@ -275,6 +275,10 @@ class Trainer:
         """Return `function(model, batch)` for all of `data`, joined in input order, on the CPU of every worker."""
         with self._evaluator() as evaluator:
             return evaluator.predict(self._precision.autocast(function), as_source(data))
+
+    def autocast(self) -> torch.autocast:
+        """Return the context in which the objective runs, for passes of your own."""
+        return self._precision.context()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

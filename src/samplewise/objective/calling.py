@@ -72,6 +72,8 @@ class Objective:
     def __init__(self, function: Callable[..., Any], model: nn.Module, autocast: Wrapper, compiled: Wrapper) -> None:
         if not callable(function):
             raise UserError(f"the objective is a function of (model, batch), not a {type(function).__name__}")
+        if hasattr(function, "for_model"):  # an objective that serves many kinds of model has its own form for some
+            function = function.for_model(model)
         arguments = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
         self.takes_clock = "clock" in arguments
         self.takes_state = "state" in arguments

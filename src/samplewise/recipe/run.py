@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -14,6 +15,7 @@ from samplewise.data.batches import Batches, resized
 from samplewise.engine.evaluation.scoring import call_model
 from samplewise.engine.trainer import Trainer
 from samplewise.engine.update.phase import Learners, Phase
+from samplewise.engine.update.precision import chosen_precision
 from samplewise.errors import UserError, warn
 from samplewise.learners.learner import Learner
 from samplewise.parallel.ordered import Ordered
@@ -42,6 +44,10 @@ class _Evaluator(Trainer):
         return super().predict(self._resize(data), function)
 
 
+class DryRunOver(BaseException):
+    """The recipe has read its data, and would now train."""
+
+
 class Run(Generic[S]):
     """A recipe's settings and folder. Nothing is written until training begins, so a mistake touches no run."""
 
@@ -55,14 +61,17 @@ class Run(Generic[S]):
         documents: Mapping[str, str] | None = None,
         given: Iterable[str] = (),
         build_trainer: Callable[..., Trainer] = Trainer,
+        is_dry: bool = False,
     ) -> None:
         if not resumes and settings.init_from is not None and as_url(settings.init_from):
             settings = dataclasses.replace(settings, init_from=local_copy(settings.init_from))
-        self.settings = settings
-        self.folder = folder
+        self.folder, self.resumes = folder, resumes
+        self.is_dry = is_dry
+        """Under `--dry-run`, `trainer` ends the command. A recipe may show its first examples before that."""
         self.given = frozenset(given)
         """The settings that the user gave in this command. The rest are defaults, or come from the run folder."""
         self.device = setup(settings.seed, device=settings.device, deterministic=settings.deterministic)
+        self.settings = with_chosen_precision(settings, self.device)
         if settings.same_bits:  # the workers divide the threads, and kernels round by their number
             torch.set_num_threads(1)
         self.workers = current_workers()
@@ -113,9 +122,16 @@ class Run(Generic[S]):
         model: nn.Module,
         objective: Callable[..., Any] | None = None,
         learner: Learners = (),
+        *,
+        is_initialised: bool = False,
         **options: Any,
     ) -> Trainer:
-        """Return the `Trainer` of this run, resumed if the folder holds a checkpoint. Call `remember` first."""
+        """Return the `Trainer` of this run, resumed if the folder holds a checkpoint. Call `remember` first.
+
+        A new run's model gets the weights of `--init-from`, unless it `is_initialised`.
+        """
+        if self.is_dry:
+            raise DryRunOver
         settings = self.settings
         if settings.keep != Settings.keep or "keep" in self.given:
             options["keep"] = settings.keep  # the user's choice comes before the recipe's
@@ -134,14 +150,18 @@ class Run(Generic[S]):
         )
         assert trainer.folder is not None
         trainer.folder.documents = stored_facts.documents(self.facts) | self._documents
-        if settings.init_from is not None and not trainer.resumed:
-            mismatches = load_weights(model, settings.init_from, strict=False)
-            outcome = "these keep their initial values or are left out:" if mismatches else "all of them match"
-            trainer.log.print(
-                "\n  ".join([f"starting from the weights of {settings.init_from}; {outcome}", *mismatches])
-            )
-            self._warn_of_other_names(settings.init_from)
+        if not (trainer.resumed or is_initialised):
+            self.initialise(model)
         return trainer
+
+    def initialise(self, model: nn.Module) -> None:
+        """Give `model` those weights of `--init-from` that fit it, and say which do not."""
+        if (origin := self.settings.init_from) is not None:
+            mismatches = load_weights(model, origin, strict=False)
+            outcome = "these keep their initial values or are left out:" if mismatches else "all of them match"
+            if self.workers.is_leader:
+                print(f"starting from the weights of {origin}; {outcome}", *mismatches, sep="\n  ", file=sys.stderr)
+            self._warn_of_other_names(origin)
 
     def fit(self, trainer: Trainer, data: Any, *, until: str | Span, **options: Any) -> dict[str, float]:
         """Call `trainer.fit` with the periods in the settings. `until` applies if the settings have none."""
@@ -191,6 +211,11 @@ class Run(Generic[S]):
                         f"{origin} differs in its {name} ({_difference(theirs, ours)}), so its weights mean "
                         "other things here; use the same in both runs, or expect those weights to be learned again"
                     )
+
+
+def with_chosen_precision(settings: S, device: torch.device) -> S:
+    chosen: Any = chosen_precision(settings.precision, device)
+    return settings if chosen == settings.precision else dataclasses.replace(settings, precision=chosen)
 
 
 def _ordered(learners: Learners, phases: Sequence[Phase]) -> Learners:

@@ -28,6 +28,8 @@ class Settings(Flags):
 
     may_change: ClassVar[tuple[str, ...]] = ()
     """A recipe's own settings that may differ when a run is resumed or evaluated. Paths always may."""
+    inherited: ClassVar[tuple[str, ...]] = ()
+    """The settings whose defaults are those of the run that `--init-from` names, such as its model's."""
 
     data: Path | None = None
     """The data set: a file or a folder."""
@@ -48,8 +50,9 @@ class Settings(Flags):
     """Start a new run from the weights of this run folder or weights file."""
     device: str | None = None
     """'cpu' or 'cuda'. By default, a GPU if there is one."""
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """bf16 and fp16 train in mixed precision, fp16 with loss scaling."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
+    """bf16 and fp16 train in mixed precision, fp16 with loss scaling. 'auto' is bf16 where the device computes it
+    natively, and else fp32. A run keeps what it chose."""
     compile: Literal["off", "on", "graphs", "max"] = "off"
     """'on' uses torch.compile, 'graphs' uses CUDA graphs, and 'max' uses both."""
     keep: int = field(default=3, metadata=MAY_CHANGE)

@@ -18,6 +18,8 @@ CATALOG = {
     "transformer": "Encoder-decoder Transformer, on pairs of lines",
     "lyrics": "Stanza breaks in lyrics, from the likeness of their lines",
     "llm": "Pretraining or fine-tuning of a causal language model of transformers, on text or chats",
+    "dpo": "Preference tuning of such a model, on pairs of a chosen and a rejected answer",
+    "grpo": "Reinforcement learning of such a model, on prompts and reward functions",
     "forecast": "ConvLSTM forecaster of a satellite series, on array stacks or dated GeoTIFFs",
     "video": "3-D convolutional action classifier, on video files",
     "group-activity": "What each person and their group do, on Volleyball or Collective Activity data",

@@ -14,8 +14,19 @@ _LARGEST_SCALE = 2.0**24
 _GROWTH_UPDATES = 2000
 
 
+def chosen_precision(name: str, device: torch.device) -> str:
+    """A processor that only emulates bfloat16 is many times slower in it than in float32."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    abilities = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return "bf16" if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else "fp32"
+
+
 class Precision:
     def __init__(self, name: str, device: torch.device, *, caches_casts: bool) -> None:
+        name = chosen_precision(name, device)
         if name not in _DTYPES:
             raise UserError(f"precision={name!r} is unknown; {suggest(str(name), _DTYPES)}")
         self.name = name
@@ -23,13 +34,17 @@ class Precision:
         self._device = device
         self._cache = None if caches_casts else False
 
+    def context(self) -> torch.autocast:
+        dtype = _DTYPES[self.name]
+        return torch.autocast(self._device.type, dtype, enabled=dtype is not None, cache_enabled=self._cache)
+
     def autocast(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if (dtype := _DTYPES[self.name]) is None:
             return function
 
         def in_autocast(*arguments: Any, **keywords: Any) -> Any:
             try:
-                with torch.autocast(self._device.type, dtype=dtype, cache_enabled=self._cache):
+                with self.context():
                     return function(*arguments, **keywords)
             except RuntimeError as error:
                 if not torch_private.is_about_missing_kernel(error):

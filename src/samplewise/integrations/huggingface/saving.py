@@ -63,4 +63,4 @@ def _best_weights(trainer: sw.Trainer) -> Iterator[None]:
         sw.load_weights(trainer.model, trainer.folder.path)
         yield
     finally:
-        trainer.model.load_state_dict(present)
+        trainer.model.load_state_dict(present, strict=False)  # a quantized layer takes no scales back

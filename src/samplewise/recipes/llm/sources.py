@@ -1,121 +1,120 @@
 """The sources of a run, and the windows to train, validate and test on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import samplewise as sw
-from samplewise.errors import warn
-from samplewise.formats.language.corpus import find_parts
-from samplewise.formats.summary import counted, say_read
+from samplewise.formats.summary import counted, note, say_read
+from samplewise.integrations.huggingface import Encoded, Encoder
+from samplewise.recipes._shared.language.loading import longest_example, vocabulary_size
+from samplewise.recipes._shared.language.rows import cache_folder
+from samplewise.recipes._shared.language.splits import Source, nothing_to_score, sources_of
 from samplewise.recipes.llm.cache import TokenCache
+from samplewise.recipes.llm.examples import Reader, StoredReader
 from samplewise.recipes.llm.settings import Settings
 from samplewise.recipes.llm.tokenizing import Part
-from samplewise.recipes.llm.windows import collate
+from samplewise.recipes.llm.windows import collate, documents_in
+
+_USUAL_LENGTH = 512
 
 
-class Source:
-    """One path of `--data`. A part that has no files of its own is cut from the training files."""
+class Corpus:
+    """All of `--data`, as windows of tokens."""
 
-    def __init__(self, path: Path, settings: Settings, cache: TokenCache) -> None:
-        self.path, self._settings, self._cache = path, settings, cache
-        self.named = find_parts(path)
+    def __init__(self, run: sw.Run[Settings], config: Any, encoder: Encoder) -> None:
+        settings, longest = run.settings, longest_example(run.settings, config)
+        kind = StoredReader if run.facts.get("reading") == 2 else Reader
+        reader = kind(encoder, settings.columns, longest, vocabulary_size(settings, config, encoder.tokenizer))
+        length = run.facts.get("window") or settings.max_length or min(_USUAL_LENGTH, longest or _USUAL_LENGTH)
+        self._run, self._sources = run, sources_of(settings)
+        self._cache = TokenCache(cache_folder(settings.cache), reader, length)
 
-    def part(self, name: str) -> Part:
-        if self.has_own(name):
-            return self._cache.parts(self.named[name])["train"]
-        if not self.files(name):
+    def for_training(self) -> tuple[list[Part], list[Part]]:
+        """Return each source's parts to train and to validate on, and have the run remember them."""
+        run, weights = self._run, self._run.settings.weights
+        if weights and len(weights) != len(self._sources):
             raise sw.UserError(
-                f"{self.path} has only {' and '.join(self.named)} files; add one named like {name}.jsonl or {name}.txt"
+                f"--weights has {len(weights)} numbers for {len(self._sources)} sources; give one for each of --data"
             )
-        head = 0.0 if "validation" in self.named else self._settings.validation_share
-        tail = 0.0 if "test" in self.named else self._settings.test_share
-        return self._cache.parts(self.files(name), head, tail)[name]
-
-    def whole(self) -> Part:
-        return self._cache.parts(self.named["all"])["train"]
-
-    def has_own(self, name: str) -> bool:
-        return name != "train" and name in self.named
-
-    def files(self, name: str) -> list[Path]:
-        return self.named.get(name) or self.named.get("train") or self.named.get("all", [])
-
-    def describe(self, parts: dict[str, Part]) -> None:
-        facts = {name: _described(part, self.files(name)) for name, part in parts.items()}
-        # Parts that were cut from the same files share their bad rows.
-        left_out = sum({part.file.parent: part.left_out for part in parts.values()}.values())
-        say_read(self.path, facts | {"left out": counted(left_out, "rows") if left_out else ""})
-
-
-def sources_of(settings: Settings, cache: TokenCache) -> list[Source]:
-    if not settings.data:
-        raise sw.UserError("this recipe needs text; give --data a text file, a table such as chats.jsonl, or a folder")
-    return [Source(path, settings, cache) for path in settings.data]
-
-
-def training_parts(run: sw.Run[Settings], cache: TokenCache) -> tuple[list[Part], list[Part]]:
-    """Return each source's parts to train and to validate on, and have the run remember them."""
-    settings, sources = run.settings, sources_of(run.settings, cache)
-    if settings.weights and len(settings.weights) != len(sources):
-        raise sw.UserError(
-            f"--weights has {len(settings.weights)} numbers for {len(sources)} sources; give one for each of --data"
+        training, validation = self._alike(
+            [(source, name) for name in ("train", "validation") for source in self._sources]
         )
-    training, validation = [], []
-    for source in sources:
-        parts = {name: source.part(name) for name in ("train", "validation")}
-        source.describe(parts if source.has_own("test") else parts | {"test": source.part("test")})
-        if not parts["train"].scored:
-            raise sw.UserError(
-                f"{source.path} leaves nothing to train on; give more, or lower --validation-share and --test-share"
-            )
-        if (too_long := parts["train"].too_long) and run.workers.is_leader:
-            warn(
-                f"{source.path}: {too_long:,} examples are longer than {cache.length} tokens, and go on in the next "
-                "window, which does not see their start; raise --max-length to keep them whole"
-            )
-        training.append(parts["train"])
-        validation.append(parts["validation"])
-    run.remember(
-        tokens=[part.tokens for part in training],
-        checksums=[part.checksum for part in training],
-        chats=any("chats" in part.examples for part in training),
-    )
-    return training, [part for part in validation if part.scored]
+        for source, trained, validated in zip(self._sources, training, validation, strict=True):
+            parts = {"train": trained, "validation": validated}
+            _describe(source, parts if source.has_own("test") else parts | {"test": self._part(source, "test")})
+            if not trained.scored:
+                raise sw.UserError(
+                    f"{source.path} leaves nothing to train on; give more, or lower --validation-share and --test-share"
+                )
+        run.remember(
+            tokens=[part.tokens for part in training],
+            checksums=[part.checksum for part in training],
+            chats=any("chats" in part.examples for part in training),
+            stops=run.facts.get("stops", sorted({stop for part in training for stop in part.stops})),
+            window=training[0].length,
+        )
+        return training, [part for part in validation if part.scored]
 
+    def to_score(self) -> list[Part]:
+        run, known = self._run, self._run.facts["checksums"]
+        wanted = [
+            (source, source.split_to_score(run, lambda source=source: self._part(source, "train").checksum in known))  # type: ignore[misc]
+            for source in self._sources
+        ]
+        [parts] = self._alike(wanted)
+        if (
+            not any(part.scored for part in parts)
+            and run.given.isdisjoint({"split", "data"})
+            and run.settings.test_share
+        ):
+            note(f"{run.folder} could hold no rows out, so this scores the rows that it was trained on")
+            [parts] = self._alike(wanted := [(source, "train") for source in self._sources])
+        for (source, name), part in zip(wanted, parts, strict=True):
+            _describe(source, {name: part})
+        if not any(part.scored for part in parts):
+            raise nothing_to_score(run)
+        return [part for part in parts if part.scored]
 
-def scored_parts(run: sw.Run[Settings], cache: TokenCache) -> list[Part]:
-    """Return each source's part for `--split`, or all of a source that is new to the run and has no named parts."""
-    split: str = run.settings.split
-    parts = []
-    for source in sources_of(run.settings, cache):
-        name = split
-        if source.has_own(split) or source.part("train").checksum in run.facts["checksums"]:
-            part = source.part(split)
-        elif "data" in run.given and "all" in source.named:
-            name, part = "all", source.whole()
+    def batches(self, parts: Sequence[Part], weights: Sequence[float] = ()) -> sw.Batches:
+        settings, length = self._run.settings, parts[0].length
+        windows: Any
+        if len(weights) > 1:
+            windows = sw.mix([sw.Tokens([part.file], length) for part in parts], weights=weights)
         else:
-            raise sw.UserError(
-                f"{source.path} is not what {run.folder} was trained on, so its {split} split is unknown; "
-                "restore it, or give --data the file to score"
-            )
-        source.describe({name: part})
-        parts.append(part)
-    if not any(part.scored for part in parts):
-        raise sw.UserError(f"{run.folder} has no {split} split to score; give --data another file")
-    return [part for part in parts if part.scored]
+            windows = sw.Tokens([part.file for part in parts], length)
+        shared = parts[0].shared * (len(parts) == 1 and settings.separate_documents and not settings.dropout)
+        own = max((part.tokens - shared * part.documents) / part.windows for part in parts)
+        joining = partial(collate, separate=settings.separate_documents)
+        return self._run.batches(windows, micro_size=settings.per_pass(own, shared), collate=joining)
+
+    def _alike(self, wanted: list[tuple[Source, str]]) -> list[list[Part]]:
+        """Return these parts in windows of one length, a list for each name."""
+        parts = [self._part(*each) for each in wanted]
+        if len({part.length for part in parts}) > 1:
+            self._cache.length = max(part.length for part in parts)
+            parts = [self._part(*each) for each in wanted]
+        return [parts[start : start + len(self._sources)] for start in range(0, len(parts), len(self._sources))]
+
+    def _part(self, source: Source, name: str) -> Part:
+        if name == "all" or source.has_own(name):
+            return self._cache.parts(source.files(name))["train"]
+        return self._cache.parts(source.files(name), source.shares)[name]
 
 
-def batches_of(
-    run: sw.Run[Settings], parts: Sequence[Part], length: int, *, separate: bool, weights: Sequence[float] = ()
-) -> sw.Batches:
-    windows: Any
-    if len(weights) > 1:
-        windows = sw.mix([sw.Tokens([part.file], length) for part in parts], weights=weights)
-    else:
-        windows = sw.Tokens([part.file for part in parts], length)
-    return run.batches(windows, collate=partial(collate, separate=separate))
+def first_documents(part: Part) -> Iterator[Encoded]:
+    return documents_in(np.load(part.file, mmap_mode="r")[: 4 * part.length])
+
+
+def _describe(source: Source, parts: dict[str, Part]) -> None:
+    facts = {name: _described(part, source.files(name)) for name, part in parts.items()}
+    # Parts that were cut from the same files share their bad rows.
+    left_out = sum({part.file.parent: part.left_out for part in parts.values()}.values())
+    window = f"{next(iter(parts.values())).length:,} tokens"
+    say_read(source.path, facts | {"window": window, "left out": counted(left_out, "rows") if left_out else ""})
 
 
 def _described(part: Part, files: list[Path]) -> str:

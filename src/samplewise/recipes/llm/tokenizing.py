@@ -2,109 +2,183 @@
 
 import os
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
+from typing import IO
 
+import numpy as np
 from rich import console, progress
 
 import samplewise as sw
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.summary import listed
-from samplewise.recipes.llm.documents import Document, Encoder
-from samplewise.recipes.llm.examples import Chat, Text, read_examples
-from samplewise.recipes.llm.windows import Packer
+from samplewise.integrations.huggingface import Document
+from samplewise.integrations.huggingface.trees import in_common
+from samplewise.recipes._shared.language.rows import at
+from samplewise.recipes._shared.language.splits import SPLITS, held_out
+from samplewise.recipes.llm.examples import Example, Prose, Reader
+from samplewise.recipes.llm.windows import Packer, marked
 
-PARTS = ("validation", "train", "test")
-"""In the order in which they are cut from a source."""
-
-_CHARACTERS_AT_ONCE = 1 << 20
+_CHARACTERS_AT_ONCE = 1 << 19
 _LINE_SECONDS = 10.0
+_LENGTH_STEP = 64
 
-Placed = tuple[str, Text | Chat]
+Placed = tuple[str, Prose | Example]
 """An example, after the name of its part."""
 
 
 @dataclass
 class Part:
     file: Path
+    length: int = 0
+    """Of a window."""
     examples: dict[str, int] = field(default_factory=Counter)
     """How many there are of each kind."""
-    too_long: int = 0
-    """The chats and completions that need more than one window."""
     left_out: int = 0
     """The bad rows in all the files that this part was cut from."""
+    stops: list[int] = field(default_factory=list)
+    """The tokens that end its answers."""
+    documents: int = 0
+    shared: int = 0
+    """The tokens with which all of its documents begin."""
     tokens: int = 0
     scored: int = 0
     """The tokens that count in the loss."""
-    bytes: int = 0
+    windows: int = 0
     checksum: int = 0
 
 
-def tokenize(
-    files: Sequence[Path], columns: Sequence[str], encoder: Encoder, length: int, shares: tuple[float, float], to: Path
-) -> dict[str, Part]:
-    """Write a file for each part. `shares` of the characters, at the start and the end, are to validate and test on."""
-    characters, count, unreadable = _survey(files, columns)
-    edges = max(int(shares[0] * characters), shares[0] > 0), int((1 - shares[1]) * characters)
-    placed = _placed(read_examples(files, columns, BadItems("rows")), *edges)
-    parts, refused = {name: Part(to / f"{name}.npy") for name in PARTS}, BadItems("chats")
-    with ExitStack() as stack:
-        end = encoder.tokenizer.eos_token_id
-        packers = {name: Packer(stack.enter_context(part.file.open("wb")), length, end) for name, part in parts.items()}
-        for group in _with_progress(_in_groups(placed), characters, listed((file.name for file in files), most=2)):
-            documents: list[tuple[str, Document]] = []
-            for name, example in group:
-                with refused.catching():
-                    documents += [(name, document) for document in encoder.documents(example)]
-                    parts[name].examples[example.kind] += isinstance(example, Chat) or example.opens
-            for (name, document), tokens in zip(documents, encoder.encode([d for _, d in documents]), strict=True):
-                whole = document.answers is not None
-                packers[name].add(tokens, whole=whole)
-                parts[name].too_long += whole and len(tokens) > length
-        refused.settle(count)
-        for part, packer in zip(parts.values(), packers.values(), strict=True):
+class _Spool:
+    """A part's documents wait in a file until the longest is known, which the window must fit."""
+
+    def __init__(self, part: Part, file: IO[bytes]) -> None:
+        self.part, self.longest, self._file = part, 0, file
+        self._beginning: np.ndarray | None = None
+
+    def add(self, tokens: np.ndarray, *, is_whole: bool) -> None:
+        self._file.write(np.array([len(tokens), is_whole], np.int32).tobytes() + tokens.tobytes())
+        self.longest, self.part.documents = max(self.longest, is_whole * len(tokens)), self.part.documents + 1
+        if self._beginning is None or len(self._beginning):
+            beginning = tokens if self._beginning is None else self._beginning
+            self._beginning = beginning[: is_whole * in_common(beginning, tokens)]
+
+    def pack(self, length: int, padding: int) -> None:
+        self._file.seek(0)
+        with (part := self.part).file.open("wb") as file:
+            packer = Packer(file, length, padding)
+            while head := self._file.read(8):
+                size, is_whole = np.frombuffer(head, np.int32)
+                packer.add(np.frombuffer(self._file.read(4 * size), np.int32), whole=bool(is_whole))
             packer.close()
-            packer.file.flush()
-            os.fsync(packer.file.fileno())
-            part.tokens, part.scored, part.checksum = packer.tokens, packer.scored, packer.checksum
-            part.bytes, part.left_out = part.file.stat().st_size, unreadable + refused.count
-            part.examples = dict(part.examples)
+            file.flush()
+            os.fsync(file.fileno())
+        part.tokens, part.scored, part.checksum = packer.tokens, packer.scored, packer.checksum
+        part.length, part.windows, part.examples = length, packer.written // length, dict(part.examples)
+        part.shared = len(self._beginning) if part.documents > 1 and self._beginning is not None else 0
+
+
+def tokenize(
+    files: Sequence[Path], reader: Reader, length: int, shares: tuple[float, float], to: Path
+) -> dict[str, Part]:
+    """Write a file for each part, in windows of at least `length`. `shares` are to validate and to test on."""
+    survey, bad = _Survey(files, reader, shares), BadItems("rows")
+    parts, stops = {name: Part(to / f"{name}.npy") for name in SPLITS}, set[int]()
+    with ExitStack() as stack:
+        spools = {
+            name: _Spool(part, stack.enter_context(tempfile.TemporaryFile(dir=to))) for name, part in parts.items()
+        }
+        groups = _in_groups(survey.placed(reader.read(files, bad)))
+        for group in _with_progress(groups, survey.characters, listed((file.name for file in files), most=2)):
+            for (name, example), documents in _encoded(group, reader, bad, files):
+                is_prose = isinstance(example, Prose)
+                parts[name].examples["text files" if is_prose else example.kind] += not is_prose or example.opens  # type: ignore[union-attr]
+                for document, tokens in documents:
+                    spools[name].add(tokens, is_whole=document.answers is not None)
+                    stops.update(document.after if document.answers else ())
+        bad.settle(survey.count + survey.unreadable)
+        if not reader.splits_in_order:
+            needed = -(-max(spool.longest for spool in spools.values()) // _LENGTH_STEP) * _LENGTH_STEP
+            length = max(length, min(needed, reader.longest or needed))
+        for spool in spools.values():
+            spool.pack(length, reader.encoder.tokenizer.eos_token_id)
+            spool.part.left_out, spool.part.stops = bad.count, sorted(stops | reader.encoder.stops)
     return parts
 
 
-def _survey(files: Sequence[Path], columns: Sequence[str]) -> tuple[int, int, int]:
-    """Count the characters, the documents and the bad rows, so that those are reported before the long wait."""
-    characters, count, bad = 0, 0, BadItems("rows")
-    for example in read_examples(files, columns, bad):
-        characters += example.size
-        count += isinstance(example, Chat) or example.opens
-    bad.settle(count + bad.count)
-    if not count:
-        raise sw.UserError(f"{listed(files)} holds no text; check the path")
-    return characters, count, bad.count
+def _encoded(
+    group: list[Placed], reader: Reader, bad: BadItems, files: Sequence[Path]
+) -> Iterator[tuple[Placed, list[tuple[Document, np.ndarray]]]]:
+    laid_out: list[tuple[Placed, str, list[Document]]] = []
+    for name, each in group:
+        if isinstance(each, Prose):
+            document = reader.encoder.text(each.text, opens=each.opens, closes=each.closes)
+            laid_out.append(((name, each), listed(files), [document]))
+            continue
+        with at(each.place, bad):
+            laid_out.append(((name, each), each.place, each.documents()))
+    encoded = reader.encode([document for *_, documents in laid_out for document in documents])
+    for placed, place, documents in laid_out:
+        pairs, opens = (
+            [*zip(documents, islice(encoded, len(documents)), strict=True)],
+            getattr(placed[1], "opens", True),
+        )
+        with at(place, bad):
+            for document, (tokens, _) in pairs:
+                reader.check(document, tokens)
+            yield placed, [(document, marked(*each, opens=opens)) for document, each in pairs]
 
 
-def _placed(examples: Iterable[Text | Chat], train_start: int, test_start: int) -> Iterator[Placed]:
-    """Prose is cut at those characters. A row that lies across one is held out, so no part is empty for its size."""
-    start = 0
-    for example in examples:
-        stop = start + example.size
-        if isinstance(example, Text) and example.kind == "text files":
-            edges = (0, train_start, test_start, stop)
-            for name, low, high in zip(PARTS, edges, edges[1:], strict=False):
-                if (begin := max(low, start)) < (end := min(high, stop)):
-                    opens, closes = begin == low or (begin == start and example.opens), end == stop and example.closes
-                    yield (
-                        name,
-                        example._replace(text=example.text[begin - start : end - start], opens=opens, closes=closes),
-                    )
-        else:
-            yield "validation" if start < train_start else "test" if stop > test_start else "train", example
-        start = stop
+class _Survey:
+    """A first pass over the files, which finds each example's part."""
+
+    def __init__(self, files: Sequence[Path], reader: Reader, shares: tuple[float, float]) -> None:
+        self.characters = self.count = ordered = 0
+        self._is_in_order, bad = reader.splits_in_order, BadItems("rows")
+
+        def questions() -> Iterator[str]:
+            nonlocal ordered
+            for example in reader.read(files, bad):
+                self.characters += example.size
+                self.count += isinstance(example, Example) or example.opens
+                if isinstance(example, Prose) or self._is_in_order:
+                    ordered += example.size
+                else:
+                    yield example.question
+
+        self._rows = iter(held_out(questions(), shares, listed(files)))
+        self.unreadable = bad.count
+        if not self.count or bad.count > 100:  # a few are listed later, with those that only the template finds
+            bad.settle(self.count + bad.count)
+        if not self.count:
+            raise sw.UserError(f"{listed(files)} holds no text; check the path")
+        self._edges = max(int(shares[0] * ordered), shares[0] > 0), int((1 - shares[1]) * ordered)
+
+    def placed(self, examples: Iterable[Prose | Example]) -> Iterator[Placed]:
+        """Neighbours in prose resemble each other, so its start is to validate on, and its end to test on."""
+        start, (train_start, test_start) = 0, self._edges
+        for example in examples:
+            stop = start + example.size
+            if isinstance(example, Prose):
+                edges = (0, train_start, test_start, stop)
+                for name, low, high in zip(SPLITS, edges, edges[1:], strict=False):
+                    if (begin := max(low, start)) < (end := min(high, stop)):
+                        opens = begin == low or (begin == start and example.opens)
+                        yield (
+                            name,
+                            Prose(example.text[begin - start : end - start], opens, end == stop and example.closes),
+                        )
+            elif self._is_in_order:
+                yield "validation" if start < train_start else "test" if stop > test_start else "train", example
+            else:
+                yield SPLITS[next(self._rows)], example
+                continue
+            start = stop
 
 
 def _in_groups(placed: Iterable[Placed]) -> Iterator[list[Placed]]:

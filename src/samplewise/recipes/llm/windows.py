@@ -5,16 +5,32 @@ So one plain file holds all that a window needs, wherever it is cut.
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from samplewise.integrations.huggingface import Encoded
+
 OPENS, UNSCORED = 1 << 30, 1 << 29
 _NUMBER = UNSCORED - 1
 _POOL = 1000
+
+
+def marked(tokens: np.ndarray, is_scored: np.ndarray, *, opens: bool) -> np.ndarray:
+    values: np.ndarray = np.where(is_scored, tokens, tokens | UNSCORED)
+    if opens:
+        values[:1] |= OPENS | UNSCORED
+    return values
+
+
+def documents_in(values: np.ndarray) -> Iterator[Encoded]:
+    """Undo `marked`, and leave out the padding after each document."""
+    for document in np.split(values, np.flatnonzero(values & OPENS)):
+        if len(scored := np.flatnonzero(document & UNSCORED == 0)):
+            yield Encoded(document[: scored[-1] + 1] & _NUMBER, document[: scored[-1] + 1] & UNSCORED == 0)
 
 
 class Packer:

@@ -23,6 +23,12 @@ def _text(stored: Facts) -> Facts:
     return {"reads_tables": False} | stored
 
 
+def _llm(stored: Facts) -> Facts:
+    """See `language.py` for how these runs read their rows."""
+    adapters = {"trained_tokens": [], "stores_base": True, "layers": "all-linear"}
+    return {"reading": 2, "stops": [], "distils": False} | adapters | stored
+
+
 def _basecaller(stored: Facts) -> Facts:
     return {"chemistries": []} | stored
 
@@ -60,5 +66,6 @@ _FACTS: dict[str, Callable[[Facts], Facts]] = {
     "forecast": _forecast,
     "gan": _images,
     "image": _images,
+    "llm": _llm,
     "word-lm": _text,
 }

@@ -1,0 +1,144 @@
+"""Which short cuts a model allows. No attribute tells, so each is tried once, beside the model's plain pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samplewise.integrations.huggingface.attention import TreeLayout
+from samplewise.integrations.huggingface.heads import Head, find_head, wide
+from samplewise.integrations.huggingface.trees import Tree
+
+_HALF = 4
+_ROWS = np.array([[1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 0, 5], [1, 2, 6, 6, 3, 1]])
+
+
+@dataclass
+class Ways:
+    head: Head | None = None
+    takes_trees: bool = False
+    draws: dict[bool, bool] = field(default_factory=dict)
+    """Whether the latest pass in training mode, or in eval mode, drew random numbers."""
+
+
+_known: WeakKeyDictionary[Any, Ways] = WeakKeyDictionary()
+_apart: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+
+
+def base_of(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def learns_prompt(model: Any) -> bool:
+    return hasattr(model, "active_peft_config") and bool(model.active_peft_config.is_prompt_learning)
+
+
+def ways_of(model: Any) -> Ways:
+    if torch.compiler.is_compiling() or learns_prompt(model):
+        return Ways()
+    base = base_of(model)
+    ways = _known.get(base)
+    if ways is None or (ways.head is not None and ways.head.layer is not base.get_output_embeddings()):
+        with _on_trial(model):
+            ways = _known[base] = _try_ways(model, base)
+    return ways
+
+
+def _try_ways(model: Any, base: Any) -> Ways:
+    ways, rows = Ways(), _ROWS % base.config.get_text_config().vocab_size
+
+    def plain() -> Tensor:
+        return wide(model(input_ids=torch.tensor(rows, device=model.device), use_cache=False).logits)
+
+    def as_tree(tokens: np.ndarray, stride: int = 1) -> Tensor:
+        tree = Tree([np.stack([row, stride * np.arange(len(row))], 1) for row in tokens])
+        inputs = (torch.tensor(each, device=model.device) for each in (tree.tokens, tree.positions))
+        return wide(TreeLayout(tree).run(model, base.config, *inputs).logits)[0, np.stack(tree.paths)]
+
+    # An architecture may fail in any way on inputs that it was not written for. It then takes the plain way.
+    with suppress(Exception):
+        expected = plain()
+        with suppress(Exception):
+            ways.head = find_head(base.get_output_embeddings(), plain, expected.shape)
+        found, changed = as_tree(rows), rows.copy()
+        changed[0, 3:] = rows[0, :2:-1]  # this branch still comes first, so a recurrent layer carries it to the others
+        moved, rounding = (as_tree(changed) - found).abs(), _rounding(base)
+        ways.takes_trees = bool(
+            (found - expected).norm() <= 8 * rounding * (expected - expected.mean(-1, keepdim=True)).norm()
+            and moved[1:].max() <= rounding * moved[0].max()
+            and not torch.equal(as_tree(rows, stride=2), found)  # or else it counts the tokens itself
+        )
+    return ways
+
+
+def keeps_documents_apart(model: Any) -> bool:
+    """Whether the model's own attention stops where `position_ids` start again.
+
+    Most causal models do that, but recurrent ones, encoders and some older ones do not.
+    """
+    positions = torch.arange(_HALF, device=model.device).repeat(2)[None]
+    options = {"use_cache": False} if model.can_generate() else {}
+
+    def logits_after(first: int) -> Tensor:
+        tokens = torch.cat([first + torch.arange(_HALF), torch.arange(_HALF)]).to(model.device)[None]
+        logits: Tensor = model(input_ids=tokens % words, position_ids=positions, **options).logits
+        return logits[0]
+
+    if (base := base_of(model)) not in _apart:
+        words = base.config.get_text_config().vocab_size
+        with _on_trial(model):
+            change = (logits_after(2) - logits_after(7)).abs()
+        _apart[base] = change.ndim == 2 and bool(change[-_HALF:].max() <= _rounding(base) * change[:-_HALF].max())
+    return _apart[base]
+
+
+def sharing_unless_random(model: Any, ways: Ways, run: Callable[[bool], Any]) -> Any:
+    """Return `run(shares)`. Rows that shared a beginning would share its dropout, so a pass that draws shares none."""
+    before, assumed = torch.get_rng_state(), ways.draws.get(model.training, False)
+    result = run(not assumed)
+    if (draws := not torch.equal(before, torch.get_rng_state())) == assumed:
+        return result
+    del result
+    ways.draws[model.training] = draws
+    torch.set_rng_state(before)
+    return run(not draws)
+
+
+def _rounding(base: Any) -> float:
+    """Experts see the tokens in other groups each time, which changes the rounding."""
+    coarsest = max(torch.finfo(each.dtype).eps for each in base.parameters() if each.is_floating_point())
+    return float(max(coarsest, torch.finfo(torch.float32).eps) ** 0.5 / (4 if coarsest > 1e-4 else 32))
+
+
+@contextmanager
+def in_eval_mode(model: Any) -> Iterator[None]:
+    """A model's own `train` may do more than switch modes, such as fetch kernels."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def _on_trial(model: Any) -> Iterator[None]:
+    """Without dropout or autocast, and leaving the run's random numbers alone."""
+    device = model.device
+    for module in model.modules():  # in eval mode, such a 4-bit layer repacks itself into a form with no gradient
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
+    with (
+        in_eval_mode(model),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+    ):
+        yield

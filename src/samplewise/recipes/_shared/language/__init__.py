@@ -1,0 +1,1 @@
+"""What `llm`, `dpo` and `grpo` have in common."""

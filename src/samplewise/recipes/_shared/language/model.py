@@ -1,0 +1,147 @@
+"""The model that a run starts from, its trainer, and the frozen models beside it."""
+
+import copy
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import samplewise as sw
+from samplewise.errors import require
+from samplewise.integrations.huggingface import Encoder, log_probs
+from samplewise.integrations.huggingface.ways import in_eval_mode
+from samplewise.recipes._shared.language.adapters import load_adapters, omit_frozen_weights, with_adapters
+from samplewise.recipes._shared.language.loading import (
+    OWN_KERNELS,
+    loading,
+    quantization_of,
+    set_dropout,
+    vocabulary_size,
+)
+from samplewise.recipes._shared.language.settings import LanguageSettings
+from samplewise.recipes._shared.learners import build_learner, decay_groups
+
+
+def starting_model(run: sw.Run[Any], config: Any, encoder: Encoder, *, initialises: bool = True) -> Any:
+    """Return the model before training. With `initialises`, it has the weights of `--init-from`."""
+    settings, config = run.settings, copy.deepcopy(config)
+    set_dropout(config, getattr(settings, "dropout", 0.0))
+    torch.manual_seed(settings.seed)
+    if quantization_of(config) and not settings.lora:
+        raise sw.UserError(
+            f"{settings.model} is quantized, so only adapters can be trained; give --lora, as in --lora 16"
+        )
+    if getattr(settings, "from_scratch", False):
+        kind = require("transformers", extra="huggingface").AutoModelForCausalLM
+        with loading("--model", settings.model):
+            model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False, **OWN_KERNELS)
+    else:
+        model = pretrained(run, settings.model, config, settings.revision, is_frozen=bool(settings.lora))
+        recognise(run, model, "starting_weights", "--model")
+    if (size := vocabulary_size(settings, config, encoder.tokenizer)) > config.get_text_config().vocab_size:
+        _grow(model, size)
+    if settings.lora:
+        model = with_adapters(run, model, encoder)
+        if not (settings.keep_base or run.facts.get("stores_base")):
+            omit_frozen_weights(model)
+    if initialises and settings.init_from is not None:
+        model = _initialised(run, model)
+    return model
+
+
+def pretrained(
+    run: sw.Run[Any], name: str, config: Any, revision: str | None = None, *, is_frozen: bool, flag: str = "--model"
+) -> Any:
+    transformers, settings = require("transformers", extra="huggingface"), run.settings
+    # Small updates vanish in bfloat16, so only frozen weights are kept in it.
+    dtype = torch.bfloat16 if is_frozen and settings.precision == "bf16" else torch.float32
+    # With `use_kernels`, a model on a GPU fetches layers from the Hub and runs them.
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": False, "use_kernels": False, **OWN_KERNELS}
+    if settings.quantize or quantization_of(config):
+        require("bitsandbytes", extra="quantize")
+        options["device_map"] = {"": run.device}
+    if settings.quantize and not quantization_of(config):
+        bits = {f"load_in_{settings.quantize}bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+        options["quantization_config"] = transformers.BitsAndBytesConfig(**bits)
+    with loading(flag, name):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, config=config, revision=revision, output_loading_info=True, **options
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise sw.UserError(
+            f"{name} has no weights for {missing[0]} ({len(missing)} in all), so it is not a complete "
+            f"language model; give {flag} one, or start from random weights with --from-scratch"
+        )
+    return model
+
+
+def recognise(run: sw.Run[Any], model: Any, fact: str, flag: str) -> None:
+    """A name on the Hub may come to mean other weights."""
+    samples = torch.cat([parameter.detach().flatten()[:64].float().cpu() for parameter in model.parameters()])
+    checksum = zlib.crc32(samples.numpy().tobytes())
+    if run.facts.get(fact, checksum) != checksum:
+        raise sw.UserError(
+            f"{model.name_or_path} is not the model that {run.folder} started from; name that one with {flag}, "
+            "or choose another folder with --run"
+        )
+    run.remember(**{fact: checksum})
+
+
+def trainer_of(run: sw.Run[Any], model: Any, objective: Callable[..., Any], steps: float, **options: Any) -> sw.Trainer:
+    """`steps` make an epoch."""
+    settings: LanguageSettings = run.settings
+    if settings.activation_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise sw.UserError(f"a {model.config.model_type} model has no --activation-checkpointing; leave it out")
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    groups = decay_groups((each for each in model.parameters() if each.requires_grad), settings.weight_decay)
+    learner = build_learner(
+        settings.optimizer,
+        [group for group in groups if group["params"]],
+        peak=settings.peak_rate(),
+        lr=settings.learning_rate(steps),
+        clip=sw.GlobalNorm(settings.max_grad_norm),
+        adam={"betas": (0.9, 0.95)},
+    )
+    return run.trainer(model.train(), objective, learner, is_initialised=True, **options)
+
+
+class Reference:
+    """The starting model's log-probabilities. Make it before the trainer, which may load later weights."""
+
+    def __init__(self, run: sw.Run[Any], model: Any) -> None:
+        self._frozen = None
+        if not run.settings.lora or run.settings.init_from is not None:
+            shared = {id(each): each for each in model.parameters() if not each.requires_grad}
+            self._frozen = copy.deepcopy(model, shared).requires_grad_(False).to(run.device)
+
+    @torch.no_grad()
+    def __call__(self, model: Any, batch: Mapping[str, Tensor], temperature: float = 1.0) -> Tensor:
+        """New adapters add nothing, so without them the model is its own reference."""
+        start = model if self._frozen is None else self._frozen
+        with in_eval_mode(start), model.disable_adapter() if self._frozen is None else nullcontext():
+            return log_probs(start, batch, temperature=temperature)
+
+
+def _grow(model: Any, size: int) -> None:
+    """A new token starts as the mean of the others, which changes the model's predictions least."""
+    known = model.get_input_embeddings().num_embeddings
+    model.resize_token_embeddings(size, mean_resizing=False)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.data[known:] = layer.weight.data[:known].mean(0)
+
+
+def _initialised(run: sw.Run[Any], model: Any) -> Any:
+    origin = run.settings.init_from
+    if run.settings.lora:
+        load_adapters(run, model)
+    elif (origin / "adapter_config.json").is_file():
+        with loading("--init-from", str(origin)):
+            adapted = require("peft", extra="huggingface").PeftModel.from_pretrained(model, origin)
+        return adapted.merge_and_unload().requires_grad_()
+    else:
+        run.initialise(model)
+    return model

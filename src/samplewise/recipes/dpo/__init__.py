@@ -1,0 +1,92 @@
+"""Direct preference optimization (Rafailov et al., 2023), with the losses of IPO and SimPO as alternatives."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import samplewise as sw
+from samplewise.integrations.huggingface import log_probs
+from samplewise.recipes._shared.language.commands import PredictOptions, export, opened, predict, show
+from samplewise.recipes._shared.language.model import Reference, starting_model, trainer_of
+from samplewise.recipes.dpo.pairs import Pair, collate, pairs_of
+from samplewise.recipes.dpo.settings import Facts, Settings
+
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
+
+
+def train(run: sw.Run[Settings]) -> None:
+    settings, (config, encoder) = run.settings, opened(run)
+    training, validation = pairs_of(run, config, encoder).for_training()
+    run.remember(chats=any(pair.is_chat for pair in training), stops=sorted(encoder.stops))
+    if run.is_dry:
+        return show(encoder, (side for pair in training for side in (pair.chosen, pair.rejected)))
+
+    model = starting_model(run, config, encoder)
+    trainer = trainer_of(run, model, Preference(run, model), len(training) / settings.batch)
+    held_out = _batches(run, validation) if validation else None
+    run.fit(trainer, _batches(run, training), until=settings.schedule, validation=held_out)
+    return None
+
+
+class Preference:
+    """The objective. An answer's reward is how much likelier it has become than under the starting model."""
+
+    def __init__(self, run: sw.Run[Settings], model: Any) -> None:
+        self._settings = run.settings
+        self._reference = None if run.settings.loss == "simpo" else Reference(run, model)
+        self._known: dict[str, Tensor] = {}
+
+    def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        loss, beta = self._settings.loss, self._settings.reward_scale()
+        start = self._at_the_start(model, batch)
+        # Both answers lie in one tree, so their prompt is computed once.
+        rows = {name: each.flatten(0, 1) for name, each in batch.items()}
+        totals, lengths = log_probs(model, rows).sum(1).view(-1, 2), (batch["labels"][..., 1:] != -100).sum(2)
+        gains = totals - start
+        rewards = beta * (gains / lengths if loss == "simpo" else gains)
+        margin = _lead(rewards)
+        if loss == "ipo":
+            losses = (_lead(gains / lengths) - 1 / (2 * beta)) ** 2
+        else:
+            losses = -F.logsigmoid(margin - self._settings.target_margin * (loss == "simpo"))
+        return {
+            "loss": losses,
+            "accuracy": margin > 0,
+            "margin": margin,
+            "chosen_reward": rewards[:, 0],
+            "likelihood_accuracy": _lead(totals / lengths) > 0,
+        }
+
+    def _at_the_start(self, model: Any, batch: Mapping[str, Tensor]) -> Tensor | float:
+        """Each pair goes through the reference alone, so its value is the same in any micro-batch, and can be kept."""
+        if self._reference is None:
+            return 0.0
+        values = []
+        for tokens, labels in zip(batch["input_ids"], batch["labels"], strict=True):
+            length = int((labels != -100).nonzero()[:, 1].max()) + 1
+            pair = {"input_ids": tokens[:, :length], "labels": labels[:, :length]}
+            if (key := sw.digest(*(each.cpu().numpy() for each in pair.values()))) not in self._known:
+                self._known[key] = self._reference(model, pair).sum(1)
+            values.append(self._known[key])
+        return torch.stack(values)
+
+
+def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
+    config, encoder = opened(run)
+    batches, model = _batches(run, pairs_of(run, config, encoder).to_score()), starting_model(run, config, encoder)
+    trainer = run.evaluator(model, Preference(run, model))
+    start = trainer.evaluate(batches)
+    sw.load_weights(model, run.folder)
+    return trainer.evaluate(batches) | {f"baseline_{name}": start[name] for name in ("loss", "likelihood_accuracy")}
+
+
+def _lead(values: Tensor) -> Tensor:
+    return values[:, 0] - values[:, 1]
+
+
+def _batches(run: sw.Run[Settings], pairs: list[Pair]) -> sw.Batches:
+    size = run.settings.per_pass(sum(pair.tokens for pair in pairs) / len(pairs))
+    return run.batches(pairs, micro_size=size, collate=collate)

@@ -1,0 +1,120 @@
+"""The short cuts give the model's own log-probabilities, gradients and distribution."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
+
+from benchmarks.architectures import ROWS, batch_of, by_the_model, error, outcome, tiny, with_gradient  # noqa: E402
+from samplewise.integrations.huggingface import attention, distillation, heads, log_probs, sample  # noqa: E402
+from samplewise.integrations.huggingface.trees import Tree  # noqa: E402
+
+TREES = ["llama", "gpt2", "gemma2", "gemma3_text", "gpt_oss", "qwen3_moe", "deepseek_v3", "cohere", "granite", "phi3"]
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setattr(heads, "_LOGITS_AT_ONCE", {"cpu": 1})
+    monkeypatch.setattr(heads, "_FEWEST_TOKENS", 7)
+    monkeypatch.setattr(attention, "_QUERIES_AT_ONCE", 3)
+
+
+def tokens_computed(model):
+    counts = []
+    model.get_input_embeddings().register_forward_hook(lambda _, given, __: counts.append(given[0].numel()))
+    return counts
+
+
+@pytest.mark.parametrize("architecture", [*TREES, "bloom", "mamba", "lfm2", "jamba"])
+def test_unlike_architectures(architecture):
+    way, off = outcome(architecture)
+    assert way == ("tree" if architecture in TREES else "rows") + ", logits in chunks" and off < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_tree_holds_each_beginning_once(seed):
+    draw = random.Random(seed)
+    rows = [draw.choices([1, 256], k=draw.randint(1, 6)) for _ in range(draw.randint(1, 9))]
+    tree = Tree([np.array([*zip(row, range(9), strict=False)]) for row in rows])
+    assert [tree.tokens[path].tolist() for path in tree.paths] == rows
+    assert len(tree.tokens) == len({(*row[: end + 1],) for row in rows for end in range(len(row))})
+    assert all(sum(tree.piece_sizes[p] for p in each.pieces) == each.depth + each.size for each in tree.branches)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("targets", [["q_proj", "up_proj"], ["q_proj", "lm_head"]])
+def test_adapters_and_activation_checkpointing(reentrant, targets):
+    model = peft.get_peft_model(tiny("llama"), peft.LoraConfig(target_modules=targets, init_lora_weights=False)).train()
+    batch, trained = batch_of(ROWS), [each for each in model.parameters() if each.requires_grad]
+    expected = torch.autograd.grad(by_the_model(model, batch).sum(), trained)
+    if reentrant is not None:
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        model.enable_input_require_grads()
+    log_probs(model, batch).sum().backward()
+    torch.testing.assert_close([each.grad for each in trained], [*expected], rtol=1e-4, atol=1e-5)
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_no_padding_and_no_shared_beginning_is_computed_unless_dropout_is_on():
+    for rate, expected in (0.0, 14), (0.1, 25):
+        model = tiny("llama", attention_dropout=rate).train()
+        counts = tokens_computed(model)
+        log_probs(model, batch_of(ROWS))
+        assert counts[-1] == expected
+
+
+def test_padding_in_front_and_bfloat16():
+    model, batch = tiny("gpt2"), {name: each.flip(1) for name, each in batch_of([row[::-1] for row in ROWS]).items()}
+    batch["labels"][batch["attention_mask"].cumsum(1) == 1] = -100
+    expected = model(**batch).loss.item()
+    assert -log_probs(model, batch).sum().item() / (batch["labels"] != -100).sum() == pytest.approx(expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        narrow = with_gradient(model, log_probs(model, batch))
+    assert 0 < error(narrow, with_gradient(model, log_probs(model, batch))) < 0.05
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_distillation_is_its_formula(is_frozen):
+    model, teacher, batch = tiny("llama"), tiny("gemma2"), batch_of(ROWS)
+    model.lm_head.requires_grad_(not is_frozen)
+    ours, theirs = (
+        each(batch["input_ids"]).logits[:, :-1][batch["labels"][:, 1:] != -100] for each in (model, teacher)
+    )
+    divergence = F.kl_div((ours / 2).log_softmax(1), (theirs.detach() / 2).softmax(1), reduction="batchmean")
+    expected = 0.3 * 4 * divergence + 0.7 * model(**batch).loss
+    found = distillation(teacher, weight=0.3, temperature=2)(model, batch)["loss"].tensor()
+    assert error(with_gradient(model, found), with_gradient(model, expected)) < 1e-5
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "lfm2"])
+def test_samples_follow_the_models_own_distribution(architecture):
+    model, count = tiny(architecture, vocab_size=4, initializer_range=0.2), 4000
+    [answers] = sample(model, [[1, 2, 3, 2, 3]], count, max_new_tokens=3, temperature=1.5, stop=[0], seeds=[0])
+    statistic, seen = 0.0, Counter(map(tuple, answers))
+    for answer, times in seen.items():
+        logits = model(torch.tensor([[1, 2, 3, 2, 3, *answer]])).logits[0, 4:-1] / 1.5
+        expected = count * (-F.cross_entropy(logits, torch.tensor(answer), reduction="sum")).exp().item()
+        statistic += (times - expected) ** 2 / expected
+    assert len(seen) > 30 and statistic < 72  # of chi-square with 39 degrees of freedom, the 99.9% point
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", "mamba"])
+def test_an_answer_does_not_depend_on_its_company(architecture):
+    model, options = tiny(architecture), {"max_new_tokens": 12, "stop": range(8)}
+    together = sample(model, ROWS, 3, seeds=range(5), **options)
+    assert together == [sample(model, [row], 4, seeds=[seed], **options)[0][:3] for seed, row in enumerate(ROWS)]
+    assert len({len(answer) for group in together for answer in group}) > 3
+
+
+def test_a_prompt_is_computed_once_and_a_finished_answer_no_more():
+    model = tiny("llama")
+    sample(model, [[1]])
+    counts = tokens_computed(model)
+    [answers] = sample(model, ROWS[:1], 8, max_new_tokens=30, stop=range(8), seeds=[0])
+    assert sum(counts) == len(ROWS[0]) + sum(len(answer) - 1 for answer in answers)
