@@ -67,6 +67,16 @@ def table(name):
     return in_folder(lambda folder: flow.write(folder / name, flow.two_clusters(60)))
 
 
+def word_problems(folder):
+    rows = [{"question": f"{number} + 1?", "answer": f"#### {number + 1}"} for number in range(40)]
+    llm.write_rows(folder / "train.jsonl", rows[:36])
+    llm.write_rows(folder / "test.jsonl", rows[36:])
+    llm.write_rows(
+        folder / "pairs.jsonl",
+        [{"question": row["question"], "chosen": row["answer"], "rejected": "0"} for row in rows],
+    )
+
+
 SETS = {
     "mnist": image.write_idx,
     "cifar10_small": image.write_pictures,
@@ -75,6 +85,7 @@ SETS = {
     "fsdd": fsdd,
     "nanopore_ecoli_r94": nanopore,
     "ptb": ptb,
+    "gsm8k": word_problems,
     "tiny_shakespeare": lambda folder: saved(folder / "input.txt", word_lm.sentences(200)),
     "cmudict": in_folder(transformer.make),
     "multi30k": multi30k,

@@ -25,7 +25,7 @@ RECIPES = {
     "speech": ["acoustic", "speech-speaker", "transcribe"],
     "nanopore": ["basecaller"],
     "text": ["word-lm", "char-lm", "autoencoder", "transformer", "lyrics"],
-    "huggingface": ["llm"],
+    "huggingface": ["llm", "dpo", "grpo"],
     "video": ["forecast", "video", "group-activity"],
 }
 EXTRA_OF = {recipe: extra for extra, recipes in RECIPES.items() for recipe in recipes}

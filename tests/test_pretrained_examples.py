@@ -31,8 +31,8 @@ def run(name, *arguments, head, micro_size, trained="", **config):
     """Run an example with another config and micro-batch, training only some weights. Return its variables."""
     kind, batches = getattr(transformers, f"AutoModelFor{head}"), sw.Batches
 
-    def smaller(name, load=kind.from_pretrained):
-        model = load(name, **config)
+    def smaller(name, load=kind.from_pretrained, **given):
+        model = load(name, **given | config)
         for name, parameter in model.named_parameters():
             parameter.requires_grad = trained in name
         return model
@@ -64,6 +64,17 @@ def test_lora_takes_few_lines_and_gives_one_adapter_for_any_micro_batch(tmp_path
     assert len(whole) == 2
     for name, weights in whole.items():
         assert torch.dist(split[name], weights) < 1e-3 * weights.norm(), name
+
+
+def test_the_reward_model_lowers_its_loss(tmp_path):
+    tokenizer_of(GPT2)
+    pairs = [{"question": f"{number}?", "chosen": "Yes.", "rejected": "No"} for number in range(60)]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    names = run(
+        "reward_model.py", "pairs.jsonl", head="SequenceClassification", micro_size=8, trained="score", n_layer=1
+    )
+    before = names["trainer"].evaluate(names["valid"])["loss"]
+    assert names["trainer"].fit(names["train"], until="3 epochs", validation=names["valid"])["loss"] < before
 
 
 def translate_and_classify(folder, pairs, reviews):

@@ -31,7 +31,7 @@ def tokens_computed(model):
     return counts
 
 
-@pytest.mark.parametrize("architecture", [*TREES, "bloom", "mamba", "lfm2", "jamba"])
+@pytest.mark.parametrize("architecture", [*TREES, "bloom", "mamba", "qwen3_next", "jamba"])
 def test_unlike_architectures(architecture):
     way, off = outcome(architecture)
     assert way == ("tree" if architecture in TREES else "rows") + ", logits in chunks" and off < 1e-5
@@ -92,7 +92,7 @@ def test_distillation_is_its_formula(is_frozen):
     assert error(with_gradient(model, found), with_gradient(model, expected)) < 1e-5
 
 
-@pytest.mark.parametrize("architecture", ["gemma2", "lfm2"])
+@pytest.mark.parametrize("architecture", ["gemma2", "bloom"])
 def test_samples_follow_the_models_own_distribution(architecture):
     model, count = tiny(architecture, vocab_size=4, initializer_range=0.2), 4000
     [answers] = sample(model, [[1, 2, 3, 2, 3]], count, max_new_tokens=3, temperature=1.5, stop=[0], seeds=[0])

@@ -37,6 +37,8 @@ def test_train_kill_resume_eval_predict_and_export(name, tmp_path):
     flags, inputs = tiny.make(name, tmp_path / "my données")
     whole, run = tmp_path / "whole", tmp_path / "killed à mi-chemin"
     train = ["train", name, *PERIODS, *flags, "--run"]
+    cli(*train, whole, "--dry-run")
+    assert not whole.exists()
     cli(*train, whole)
 
     victim = in_a_process(train_until_killed, [*train, run])
@@ -53,4 +55,4 @@ def test_train_kill_resume_eval_predict_and_export(name, tmp_path):
     assert cli("predict", run, *inputs).out or set(tmp_path.rglob("*")) > files
 
     cli("export", run)  # it checks the model against onnxruntime
-    assert list(run.rglob("export/*.safetensors" if name == "llm" else "*.onnx"))
+    assert list(run.rglob("export/*.safetensors" if name in ("llm", "dpo", "grpo") else "*.onnx"))

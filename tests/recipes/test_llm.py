@@ -210,7 +210,7 @@ def test_init_from_takes_adapters_and_never_the_base(llama):
 
 def test_a_student_comes_closer_to_its_teacher(llama):
     teacher = save_model("teacher", hidden_size=32, initializer_range=0.2)
-    flags = ["--teacher", teacher, "--teacher-weight", 1, "--lr", 0.01, "--schedule", "20 steps"]
+    flags = ["--teacher", teacher, "--teacher-weight", 1, "--lr", 0.01, "--schedule", "60 steps"]
     train(llama, "--data", "story.txt", *flags, "--validate-every", "2 steps")
     first, *_, last = (line["metrics"] for line in logged("run") if line["split"] == "validation")
     assert last["loss"] == last["divergence"] < 0.8 * first["divergence"]

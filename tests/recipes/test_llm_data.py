@@ -235,7 +235,8 @@ def say(role, content, **more):
                 ],
                 "tools": '[{"name": "weather"}]',
             },
-            f'Tools: [{{"type": "function", "function": {{"name": "weather"}}}}]\nUser: A\nAssistant:{CALLED}Tool: dry\nAssistant:[ No$]',
+            'Tools: [{"type": "function", "function": {"name": "weather"}}]\n'
+            f"User: A\nAssistant:{CALLED}Tool: dry\nAssistant:[ No$]",
         ),
     ],
     ids=["alpaca", "weight", "parts and reasoning", "openai call", "sharegpt call"],

@@ -158,6 +158,21 @@ _SETS = (
         inside="input.txt",
     ),
     ExampleSet(
+        "gsm8k",
+        ("llm", "dpo", "grpo"),
+        "8,792 word problems with solutions, written by people for OpenAI (Cobbe et al. 2021), and pairs of solutions.",
+        "MIT.",
+        _files(
+            f"{_GITHUB}/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data",
+            {
+                "train.jsonl": "17f347dc51477c50d4efb83959dbb7c56297aba886e5544ee2aaed3024813465",
+                "test.jsonl": "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
+                "example_model_solutions.jsonl": "4bc62db838f8418365d51c627bd66294cbdca9fb7f01519cb13f0dce8c51580b",
+            },
+        ),
+        simple.gsm8k,
+    ),
+    ExampleSet(
         "cmudict",
         ("transformer",),
         "134,000 spellings with their pronunciations, from Carnegie Mellon University.",

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import re
 import zipfile
 import zlib
@@ -33,6 +34,17 @@ def magic_gamma(files: Files) -> Prepared:
     header = "fLength,fWidth,fSize,fConc,fConc1,fAsym,fM3Long,fM3Trans,fAlpha,fDist"
     rows = [line.rpartition(",")[0] for line in files["magic04.data"].decode().splitlines()]
     yield "magic.csv", "".join(f"{row}\n" for row in [header, *rows]).encode()
+
+
+def gsm8k(files: Files) -> Prepared:
+    """Pair each test problem's solution with a wrong one by the smallest model, where that has erred."""
+    yield from ((name, files[name]) for name in ("train.jsonl", "test.jsonl"))
+    pairs = [
+        {"question": row["question"], "chosen": row["ground_truth"], "rejected": row["6b_finetuning"]["solution"]}
+        for row in map(json.loads, files["example_model_solutions.jsonl"].splitlines())
+        if not row["6b_finetuning"]["is_correct"]
+    ]
+    yield "pairs.jsonl", "".join(f"{json.dumps(pair)}\n" for pair in pairs).encode()
 
 
 def multi30k(files: Files) -> Prepared:

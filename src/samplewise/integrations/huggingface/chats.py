@@ -87,8 +87,10 @@ class ChatTemplate:
         asked = self.render(chat, earlier, to_answer=True)
         tools = (each.get("function", each) for each in chat.tools or ())
         held = [("the tools", str(tool.get("name", ""))) for tool in tools if isinstance(tool, dict)]
-        for place, message in enumerate(earlier, 1):
-            held += [(f"{what} of message {place}", text) for what, text in _held(message, is_answer=False)]
+        learned = chat.answers()  # each of these is checked where it is the answer, and may be shortened afterwards
+        for place, message in enumerate(earlier):
+            shown = message | {"content": ""} if place in learned else message
+            held += [(f"{what} of message {place + 1}", text) for what, text in _held(shown, is_answer=False)]
         if lost := _first_lost(held, asked):
             raise _left_out(*lost)
         return asked

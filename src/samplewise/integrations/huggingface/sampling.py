@@ -1,8 +1,8 @@
 """Drawing continuations from a causal model."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,10 +54,12 @@ def sample(
     uniforms = np.stack([np.random.RandomState(divmod(key, 1 << 32)).random(rooms.max()) for key in keys])
     drawing = _Drawing(uniforms, temperature, top_k, rooms, [*(end_tokens(model) if stop is None else stop)])
     with torch.no_grad(), in_eval_mode(model):
-        (_by_tree if ways_of(model).takes_trees and model.device.type == "cpu" else _by_generate)(
-            model, tokens, drawing
-        )
-    return [drawing.answers[start : start + count] for start in range(0, len(rooms), count)]
+        if ways_of(model).takes_trees and model.device.type == "cpu":
+            with suppress(IndexError):  # the model's mask looks its tokens up in a table of the current pass
+                _by_tree(model, tokens, tree_drawing := replace(drawing))
+                return tree_drawing.in_groups(count)
+        _by_generate(model, tokens, drawing)
+    return drawing.in_groups(count)
 
 
 def end_tokens(model: Any) -> list[int]:
@@ -82,6 +84,9 @@ class _Drawing:
 
     def __post_init__(self) -> None:
         self.answers: list[list[int]] = [[] for _ in self.rooms]
+
+    def in_groups(self, count: int) -> list[list[list[int]]]:
+        return [self.answers[start : start + count] for start in range(0, len(self.answers), count)]
 
     def draw(self, logits: Tensor, rows: np.ndarray, step: int) -> tuple[Tensor, np.ndarray]:
         """Extend these answers. Return their tokens, and which of them go on."""
