@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import warnings
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.timing import peak_megabytes
@@ -119,7 +120,7 @@ def measure(job, way, options):
     def mark():
         marks.append(time.time())
         if len(marks) > options.steps:
-            seconds = statistics.median(end - start for start, end in zip(marks, marks[1:], strict=False))
+            seconds = statistics.median(end - start for start, end in pairwise(marks))
             print(json.dumps([seconds, peak_megabytes(), marks[0]]), flush=True)
             raise SystemExit
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import torch
 from torch.nn import functional as F
@@ -15,7 +16,7 @@ NAME = "distilbert/distilgpt2"
 sw.setup(seed=0)
 tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
 model = AutoModelForSequenceClassification.from_pretrained(NAME, num_labels=1, pad_token_id=tokenizer.pad_token_id)
-with open(sys.argv[1], encoding="utf-8") as lines:
+with Path(sys.argv[1]).open(encoding="utf-8") as lines:
     pairs = [json.loads(line) for line in lines]
 
 

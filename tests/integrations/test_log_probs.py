@@ -62,7 +62,7 @@ def test_adapters_and_activation_checkpointing(reentrant, targets):
 
 
 def test_no_padding_and_no_shared_beginning_is_computed_unless_dropout_is_on():
-    for rate, expected in (0.0, 14), (0.1, 25):
+    for rate, expected in (0.0, 14), (0.1, 45):
         model = tiny("llama", attention_dropout=rate).train()
         counts = tokens_computed(model)
         log_probs(model, batch_of(ROWS))

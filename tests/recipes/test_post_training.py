@@ -181,7 +181,8 @@ async def asks(prompts, completions, completion_ids, answer, trainer_state, log_
     assert len(prompts) == len(answer) == len(completion_ids) == 3 and completions[0][0]["role"] == "assistant"
     with open("calls", "a") as calls:
         calls.write(".")
-    return [float("nan") if trainer_state.global_step == 4 and pathlib.Path("broken").exists() else each[0] for each in completion_ids]
+    fails = trainer_state.global_step == 4 and pathlib.Path("broken").exists()
+    return [float("nan") if fails else each[0] for each in completion_ids]
 
 def abstains(completions, **_):
     return [None] * len(completions)

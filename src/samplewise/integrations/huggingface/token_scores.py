@@ -23,7 +23,7 @@ from samplewise.integrations.huggingface.trees import (
     positions_of,
     spans_of,
 )
-from samplewise.integrations.huggingface.ways import base_of, keeps_documents_apart, sharing_unless_random, ways_of
+from samplewise.integrations.huggingface.ways import base_of, keeps_documents_apart, unless_random, ways_of
 
 Batch = Mapping[str, Any]
 
@@ -187,19 +187,20 @@ def _passing(model: Any, batch: Batch, targets: Tensor, scored: _Scored, of_pass
             places[row, start:stop] = path
         return torch.tensor(places.flatten() if scored.columns is None else places[is_scored], device=targets.device)
 
-    if not takes_tree:
+    def as_rows() -> Tensor:
+        if not _would_leak(model, batch):
+            return of_pass(as_given)
         rows = _padded(batch["input_ids"], spans, 0)  # the padding comes last, where a causal model never looks
         paths = [number * rows.shape[1] + np.arange(stop - start) for number, (_, start, stop) in enumerate(spans)]
         return of_pass(_Pass(partial(model, input_ids=rows, use_cache=False), places_of(paths)))
 
-    pairs = np.stack([batch["input_ids"].numpy(), positions_of(batch)], -1).astype(np.int64)
-
-    def as_tree(shares: bool) -> Tensor:
-        tree = Tree([pairs[row, start:stop] for row, start, stop in spans], shares=shares)
+    def as_tree() -> Tensor:
+        pairs = np.stack([batch["input_ids"].numpy(), positions_of(batch)], -1).astype(np.int64)
+        tree = Tree([pairs[row, start:stop] for row, start, stop in spans])
         tokens, positions = torch.from_numpy(tree.tokens), torch.from_numpy(tree.positions)
         return of_pass(_Pass(partial(TreeLayout(tree).run, model, config, tokens, positions), places_of(tree.paths)))
 
-    return sharing_unless_random(model, ways, as_tree)
+    return unless_random(model, ways, as_tree, as_rows) if takes_tree else as_rows()
 
 
 def _of_scored(values: Tensor, laid_out: _Pass, targets: Tensor, scored: _Scored) -> Tensor:

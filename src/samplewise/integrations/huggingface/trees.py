@@ -45,16 +45,15 @@ class Tree:
     ([5, 6, 7, 9, 9, 8], [[0, 1, 2], [5], [0, 1, 3, 4]])
     """
 
-    def __init__(self, sequences: Sequence[np.ndarray], *, shares: bool = True) -> None:
+    def __init__(self, sequences: Sequence[np.ndarray]) -> None:
         self.paths: list[np.ndarray] = [*sequences]
         """The nodes of each sequence."""
-        numbers = range(len(sequences))
         added, grown, size = [], [], 0
         previous, path = np.zeros((0, 2), np.int64), np.zeros(0, np.int64)
         # Sorted, each sequence has the most in common with the one before it.
-        for number in sorted(numbers, key=lambda each: sequences[each].tobytes()) if shares else numbers:
+        for number in sorted(range(len(sequences)), key=lambda each: sequences[each].tobytes()):
             sequence = sequences[number]
-            depth = in_common(previous, sequence) if shares else 0
+            depth = in_common(previous, sequence)
             path = np.concatenate([path[:depth], np.arange(size, size := size + len(sequence) - depth)])
             self.paths[number], previous = path, sequence
             if depth < len(sequence):

@@ -97,16 +97,16 @@ def keeps_documents_apart(model: Any) -> bool:
     return _apart[base]
 
 
-def sharing_unless_random(model: Any, ways: Ways, run: Callable[[bool], Any]) -> Any:
-    """Return `run(shares)`. Rows that shared a beginning would share its dropout, so a pass that draws shares none."""
+def unless_random(model: Any, ways: Ways, short_cut: Callable[[], Tensor], plain: Callable[[], Tensor]) -> Tensor:
+    """Dropout draws by the tensors' shapes, and rows that shared a beginning would share its draws too."""
     before, assumed = torch.get_rng_state(), ways.draws.get(model.training, False)
-    result = run(not assumed)
+    result = plain() if assumed else short_cut()
     if (draws := not torch.equal(before, torch.get_rng_state())) == assumed:
         return result
     del result
     ways.draws[model.training] = draws
     torch.set_rng_state(before)
-    return run(not draws)
+    return plain() if draws else short_cut()
 
 
 def _rounding(base: Any) -> float:

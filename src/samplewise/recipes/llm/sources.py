@@ -89,7 +89,13 @@ class Corpus:
         shared = parts[0].shared * (len(parts) == 1 and settings.separate_documents and not settings.dropout)
         own = max((part.tokens - shared * part.documents) / part.windows for part in parts)
         joining = partial(collate, separate=settings.separate_documents)
-        return self._run.batches(windows, micro_size=settings.per_pass(own, shared), collate=joining)
+        # A stored run's dropout depends on the micro-batches that it began with.
+        size = (
+            settings.micro_batch
+            if settings.dropout and "reading" in self._run.facts
+            else settings.per_pass(own, shared)
+        )
+        return self._run.batches(windows, micro_size=size, collate=joining)
 
     def _alike(self, wanted: list[tuple[Source, str]]) -> list[list[Part]]:
         """Return these parts in windows of one length, a list for each name."""
