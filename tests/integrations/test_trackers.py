@@ -17,6 +17,7 @@ from samplewise.integrations.wandb import WandB
 from tests import s3 as server
 from tests.manual import blocks
 from tests.problems import mlp, regression, sgd, squared_error
+from tests.recipes import tiny
 from tests.runs.test_remote import (  # noqa: F401
     bucket,
     in_environment,
@@ -27,7 +28,7 @@ from tests.runs.test_remote import (  # noqa: F401
     wait_for,
     wipe,
 )
-from tests.support import assert_same_bits, logged
+from tests.support import assert_same_bits, cli, logged
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -221,3 +222,12 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     exec("".join(blocks("docs/trackers.md", "py")), {"trainer": trainer, "batches": sw.Batches(regression(), 37)})
     assert [points for _, points in mlflow_runs("digits")] == [points_in("runs/mnist")]
     assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+
+
+@pytest.mark.parametrize("recipe", ["flow", "ppo"], ids=["fit", "rounds"])
+def test_a_recipe_logs_to_the_tracker_that_its_flag_names(recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", recipe)
+    flags, _ = tiny.make(recipe, tmp_path / "data")
+    cli("train", recipe, *flags, "--until", "2 steps", "--run", tmp_path / "run", "--tracker", "mlflow")
+    [(run, points)] = mlflow_runs(recipe)
+    assert points == points_in(tmp_path / "run") and run.data.params["recipe"] == recipe

@@ -155,6 +155,8 @@ def test_grpo_raises_the_held_out_reward_and_logs_its_answers():
     assert scores()["reward"] > scores()["baseline_reward"] + 0.5 and "prompt: " in said
     rollout = next(line["metrics"] for line in logged("run") if line["split"] == "rollout")
     assert rollout.keys() == {"reward", "reward_vowels", "spread", "length", "cut_off"}
+    page = Path(cli("report", "run").out.strip()).read_text()
+    assert "<pre>prompt: " in page and "cut_off" in page
 
 
 def run_with(arguments):

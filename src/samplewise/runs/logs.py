@@ -73,16 +73,21 @@ class Logs:
         notes.add_text("step", str(clock.steps))  # for the report
         image = make_image(pixels)
         self._event(step=clock.steps, summary={"value": [{"tag": name, "image": image}]})
-        path = self._folder / "pictures" / f"{quote(name, safe=' ').replace('.', '%2E'):.200}.png"
-        with files.writing(path):
-            path.parent.mkdir(exist_ok=True)
-        files.replace(path, lambda partial: picture.save(partial, "PNG", pnginfo=notes))
+        files.replace(self._latest(name, ".png"), lambda partial: picture.save(partial, "PNG", pnginfo=notes))
 
     def text(self, clock: Clock, name: str, text: str) -> None:
         from tensorboardX.summary import text as text_summary
 
         # TensorBoard renders Markdown; indented, the text stays as it is.
         self._event(step=clock.steps, summary=text_summary(name, "    " + text.replace("\n", "\n    ")))
+        content = f"step {clock.steps}\n{text}\n".encode(errors="replace")
+        files.replace(self._latest(name, ".txt"), lambda partial: partial.write_bytes(content))
+
+    def _latest(self, name: str, suffix: str) -> Path:
+        path = self._folder / "pictures" / f"{quote(name, safe=' ').replace('.', '%2E'):.200}{suffix}"
+        with files.writing(path):
+            path.parent.mkdir(exist_ok=True)
+        return path
 
     def _event(self, **fields: Any) -> None:
         # tensorboardX's own writer queues events in a thread, so it cannot say how long its file is.

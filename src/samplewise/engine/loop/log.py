@@ -38,7 +38,7 @@ class Log:
         self.bar.print(line)
 
     def text(self, name: str, text: str) -> None:
-        """Print `text`, and keep it in TensorBoard."""
+        """Print `text`, and keep it for TensorBoard and the report."""
         self.print(text)
         if (logs := self._logs()) is not None:
             logs.text(self._state.clock, name, text)

@@ -43,6 +43,7 @@ def train(run: sw.Run[Settings]) -> None:
     steps, answers = len(epoch(0)) * settings.updates, len(prompts) * settings.group * settings.updates
     trainer = trainer_of(run, model, partial(objective, settings), steps, epoch_size=answers)
     player, size = Player(run, encoder, rewards, trainer), settings.fixed_micro_batch() or 1
+    failure: sw.UserError | None = None
 
     for clock in trainer.rounds(
         until=settings.until or settings.schedule,
@@ -51,15 +52,18 @@ def train(run: sw.Run[Settings]) -> None:
         best="max reward" if validation else None,
         checkpoint_every=settings.checkpoint_every,
     ):
+        if failure is not None:
+            raise failure
         numbers = epoch(clock.steps // steps)[clock.steps % steps // settings.updates]
         own = [numbers[start : start + size] for start in range(0, len(numbers), size)][workers.rank :: workers.count]
         # More answers at once are drawn faster, but their number changes the rounding.
         shares = own if settings.micro_batch or settings.same_bits else [[*chain(*own)]]
         try:
             groups = player.play_all(prompts, shares, settings.group, clock.steps)
-        except sw.UserError:
-            trainer.save()
-            raise
+        except sw.UserError as error:
+            failure = error
+            trainer.save()  # when this round is over, so the error waits for the next
+            continue
         trainer.log.scalars(player.summary(groups), split="rollout")
         if groups and clock.steps // settings.updates % _ANSWERS_SHOWN_EVERY == 0:
             trainer.log.text("answers", _best_and_worst(groups[0]))
