@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -12,9 +13,11 @@ from samplewise.formats.image.image_sets import read_image_set
 def load(folder):
     """Return the training, validation and test parts, each as images and labels."""
     parts = read_image_set(Path(folder))
+    rows = np.random.RandomState(0).permutation(len(parts["train"]))
+    held_out, training = np.split(rows, [len(rows) // 10])
     return [
         ((torch.from_numpy(part.images) / 255 - 0.13) / 0.31, torch.from_numpy(part.labels.astype(int)))
-        for part in (*parts["train"].split_off(0.1), parts["test"])
+        for part in (parts["train"][training], parts["train"][held_out], parts["test"])
     ]
 
 

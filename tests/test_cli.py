@@ -147,7 +147,7 @@ def test_init_from_reports_what_did_not_match(tmp_path):
 
 def test_init_from_warns_of_as_many_other_classes(tmp_path):
     for name, classes in (("pets", ["cat", "dog"]), ("trees", ["ash", "elm"])):
-        np.savez(tmp_path / name, images=np.zeros((60, 8, 8), np.uint8), labels=classes * 30)
+        np.savez(tmp_path / name, images=np.random.randint(256, size=(60, 8, 8), dtype=np.uint8), labels=classes * 30)
     train = ["train", "image", "--until", "1 step", "--width", 8]
     cli(*train, "--data", tmp_path / "pets.npz", "--run", tmp_path / "a")
     said = cli(*train, "--data", tmp_path / "trees.npz", "--run", tmp_path / "b", "--init-from", tmp_path / "a").err

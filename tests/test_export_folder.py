@@ -42,7 +42,7 @@ def test_a_new_folder_may_have_a_dot_in_its_name(run, tmp_path):
 def test_other_files_are_never_replaced(run, tmp_path):
     (tmp_path / "name.txt").write_text("mine")
     before = set(tmp_path.rglob("*"))
-    assert "name.txt was not written by an export" in cli("export", run, "--out", tmp_path, status=2).err
+    assert "name.txt was not written by samplewise" in cli("export", run, "--out", tmp_path, status=2).err
     for out in ("name.txt", "name.txt/below", "model.onnx"):
         assert "give --out a folder" in cli("export", run, "--out", tmp_path / out, status=2).err
     assert set(tmp_path.rglob("*")) == before and (tmp_path / "name.txt").read_text() == "mine"

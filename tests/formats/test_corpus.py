@@ -115,7 +115,7 @@ def test_a_line_of_any_length_and_a_vocabulary_of_any_size_are_read_whole(tmp_pa
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a\n\nb café\n".encode("latin-1"), r"text.txt, line 3: column 6 is not UTF-8"),
+        (b"a\n\nb caf\x81\n", r"text.txt, line 3: column 6 is not UTF-8"),
         ("a\n\nb c d e\n", r"text.txt, line 3: it has 4 tokens, and the limit is 3"),
         (" \n\n", "text.txt holds no text"),
     ],

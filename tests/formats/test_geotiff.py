@@ -7,7 +7,7 @@ import rasterio
 import tifffile
 from PIL import Image
 
-from samplewise.errors import SamplewiseWarning, UserError
+from samplewise.errors import UserError
 from samplewise.formats.rasters import Reading, read_series
 from samplewise.formats.rasters.gdal import write_geotiff
 from tests.formats.raster_files import PLACE, save_geotiff, save_with_gdal
@@ -67,9 +67,9 @@ def test_each_file_has_its_own_scale_and_offset_unless_one_is_given(path):
         read_series(path.parent)
 
 
-def test_the_inverted_scale_of_modis_is_pointed_out(path):
-    with pytest.warns(SamplewiseWarning, match="give --scale 0.0001"):
-        read_series(save_with_gdal(path, VALUES[None], attributes={"scales": [10_000]}))
+def test_the_scale_that_modis_states_is_a_divisor(path):
+    series = read_series(save_with_gdal(path, VALUES[None], attributes={"scales": [10_000]}))
+    np.testing.assert_allclose(series.frames[0, 0], VALUES / 10_000, rtol=1e-6)
 
 
 @pytest.mark.parametrize("internal", [True, False])

@@ -8,7 +8,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from samplewise.errors import SamplewiseWarning, UserError
+from samplewise.errors import UserError
 from samplewise.formats import policy
 from samplewise.formats.image.image_sets import read_image_set
 from samplewise.formats.image.images import read_image
@@ -47,8 +47,8 @@ def test_a_class_may_be_named_like_a_part_but_parts_need_classes(tmp_path):
     assert labels_in(things) == {"train": {0: "train", 1: "test_tube"}}
     with pytest.raises(UserError, match="test, train are splits"):
         read_image_set(pictures(tmp_path / "flat", "train/a.png", "test/a.png"))
-    with pytest.warns(SamplewiseWarning, match="all its splits mixed"):
-        read_image_set(pictures(tmp_path / "inverse", "cat/train/a.png", "cat/test/a.png", "dog/train/a.png"))
+    inverse = pictures(tmp_path / "inverse", "cat/train/a.png", "cat/test/a.png", "dog/train/a.png")
+    assert labels_in(inverse) == {"train": {0: "cat", 2: "dog"}, "test": {1: "cat"}}
 
 
 def test_tiny_imagenet(tmp_path):
@@ -75,12 +75,11 @@ def test_labels_may_come_in_any_table(tmp_path, suffix):
     assert labels_in(table) == labels_in(tmp_path) == {"train": {0: "7", 1: "8"}, "validation": {2: "7"}}
 
 
-def test_a_label_in_two_spellings_is_named_and_one_filled_with_nul_is_not_new(tmp_path):
+def test_a_label_filled_with_nul_is_not_new(tmp_path):
     labels = ["cat", "cat\0\0", "Cat.", "a", "A"]
     names = [f"{number}.png" for number in range(len(labels))]
     table = save_table(pictures(tmp_path, *names) / "labels.jsonl", ["path", "label"], zip(names, labels, strict=True))
-    with pytest.warns(SamplewiseWarning, match="the labels 'Cat.' and 'cat' are read as different"):
-        assert list(labels_in(table)["train"].values()) == ["cat", "cat", "Cat.", "a", "A"]
+    assert list(labels_in(table)["train"].values()) == ["cat", "cat", "Cat.", "a", "A"]
 
 
 def test_a_table_for_each_part_and_a_test_list_without_labels(tmp_path):
@@ -142,8 +141,8 @@ def test_reading_and_splitting_a_set_holds_none_of_it_in_memory(tmp_path):
     np.savez(tmp_path / "large.npz", images=np.zeros((8000, 32, 32, 3), np.uint8), labels=np.arange(8000) % 2)
     tracemalloc.start()
     try:
-        rest, _ = read_image_set(tmp_path / "large.npz")["train"].split_off(0.1)
-        assert rest.range == (0, 0) and rest.fingerprint()
+        rest = read_image_set(tmp_path / "large.npz")["train"][::2]
+        assert rest.range == (0, 0) and len({*rest.keys()}) == 1
         assert tracemalloc.get_traced_memory()[1] < rest.stack.nbytes / 2
     finally:
         tracemalloc.stop()

@@ -151,11 +151,11 @@ def test_an_archive_that_ends_between_two_reads_is_refused(tmp_path):
         read_pairs(path)
 
 
-def test_validation_is_whole_reads_or_a_folder(tmp_path):
+def test_validation_is_a_folder_or_is_left_to_the_recipe(tmp_path):
     for number in range(40):
         files.write_pair(tmp_path / "pairs" / f"r{number}", READS[0])
     parts = read_parts(tmp_path / "pairs")
-    assert (len(parts.train), len(parts.valid)) == (38, 2)
+    assert (len(parts.train), len(parts.valid)) == (40, 0)
     assert len({read.path for read in [*parts.train, *parts.valid]}) == 40
 
     files.write_chunks(tmp_path / "chunks", READS)
@@ -164,19 +164,13 @@ def test_validation_is_whole_reads_or_a_folder(tmp_path):
     assert len(read_parts(tmp_path / "chunks").valid) == 2
 
 
-def test_what_bonito_saves_validates_on_whole_reads_if_its_summary_names_them(tmp_path):
+def test_the_summary_that_bonito_saves_names_the_read_of_each_chunk(tmp_path):
     files.write_chunks(tmp_path, READS * 40)
-    np.load(tmp_path / "chunks.npy", mmap_mode="r+")[:, 0] = np.arange(120)
-    with pytest.warns(UserWarning, match="share their reads with training"):
-        parts = read_parts(tmp_path)
-    assert (len(parts.train), [signal[0] for signal, _ in parts.valid]) == (116, [116, 117, 118, 119])
-
+    assert read_parts(tmp_path).train.read_ids() is None
     rows = [f"a.pod5\t{files.read_id(row % 40)}:{row // 40 + 1}:3\n" for row in range(120)]
     (tmp_path / "calls_summary.tsv").write_text("".join(["filename\tread_id\n", *rows]))
-    parts = read_parts(tmp_path)
-    training, held_out = ({signal[0] % 40 for signal, _ in part} for part in (parts.train, parts.valid))
-    assert (len(parts.valid), len(held_out), len(training - held_out), len(training)) == (6, 2, 38, 38)
-    assert len(pickle.loads(pickle.dumps(parts.valid))) == 6
+    some = pickle.loads(pickle.dumps(read_parts(tmp_path).train.subset(np.array([1, 2, 41]))))
+    assert some.read_ids() == [str(files.read_id(number)) for number in (1, 2, 1)]
 
 
 def test_bad_chunks_and_reads_are_listed_together_or_left_out(tmp_path):

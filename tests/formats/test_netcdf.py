@@ -7,6 +7,7 @@ import rasterio.shutil
 
 from samplewise.errors import UserError
 from samplewise.formats.rasters import Reading, read_series
+from samplewise.formats.rasters.times import label_of
 from tests.formats.raster_files import save_netcdf
 
 STACK = np.arange(3 * 4 * 5, dtype=np.int16).reshape(3, 4, 5)
@@ -38,7 +39,7 @@ def test_the_files_of_a_folder_join_by_their_times(tmp_path):
 
 def test_a_models_calendar_has_no_leap_day(tmp_path):
     path = save_netcdf(tmp_path / "a.nc", {"rain": STACK}, days=[0, 31, 59], time={"calendar": "noleap"})
-    assert read_series(path).dates == [date(2020, month, 1) for month in (1, 2, 3)]
+    assert [label_of(day) for day in read_series(path).dates] == ["2020-01-01", "2020-02-01", "2020-03-01"]
 
 
 def test_a_geotiff_made_from_it_keeps_the_dates(tmp_path):

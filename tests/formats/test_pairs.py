@@ -111,7 +111,7 @@ def test_a_campaigns_held_out_set_is_not_trained_on(tmp_path, name, part):
 
 
 def test_bad_pairs_are_reported_together_or_left_out_with_their_partners(tmp_path):
-    files = {"a.src": b"1\n\n3\n\xe9\n5\n6\n", "a.tgt": "1\n2\n3\n4\n5\n\n"}
+    files = {"a.src": b"1\n\n3\n\0\n5\n6\n", "a.tgt": "1\n2\n3\n4\n5\n\n"}
     with pytest.raises(UserError, match=r"(?s)3 of 6 pairs.*src, line 2.*src, line 4.*tgt, line 6.*--skip-bad"):
         read(tmp_path, files)
     with policy.reading(skip_bad=True):
@@ -143,7 +143,7 @@ def test_the_public_sets_are_read_as_they_lie(name, sides, counts):
         ({"a.tsv": "a\tb\nc\t\n"}, None, r"a.tsv, line 2: the target, column 2, is empty"),
         ({"a.tsv": "a\tb\n"}, ("en", "de"), r"a.tsv, line 1: no columns are headed 'en' and 'de'"),
         ({"a.tsv": "source\ttarget\n"}, None, r"a.tsv has a header and no rows"),
-        ({"a.tsv": b"a\tb\ncaf\xe9\tc\n"}, None, r"a.tsv, line 2: column 4 is not UTF-8"),
+        ({"a.tsv": b"a\tb\ncaf\x81\tc\n"}, None, r"a.tsv, line 2: column 4 is not UTF-8"),
         ({"a.tsv": "\n"}, None, r"a.tsv holds no text"),
         ({"a.src": "a\nb\nc\n", "a.tgt": "a\n"}, None, r"a.src, line 2: .* has 3 lines of text and .*a.tgt has 1"),
         ({"a.src": "a\nb\nc\n", "a.tgt": "a\n\nc\n"}, None, r"a.tgt, line 2: it is blank"),

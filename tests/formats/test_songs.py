@@ -14,7 +14,6 @@ from samplewise.formats.language.songs import (
     read_song,
     read_songs,
     read_tags,
-    split_off,
 )
 from tests.formats.table_files import save_table
 from tests.formats.test_scenes import seeded
@@ -63,7 +62,7 @@ def test_any_bytes_give_a_song_or_name_the_file(tmp_path, start, length, noise):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("one\ndéjà\n".encode("cp1252"), "a.txt, line 2: column 2 is not UTF-8"),
+        ("one\nдляшли\n".encode("cp1251"), "a.txt, line 2: it is not UTF-8"),
         (" \n\n", "a.txt holds no lyrics"),
         ("one\n\n" + "a" * (MOST_CHARACTERS + 1), "a.txt, line 3: it has 1,001 characters"),
         ("la\n" * (MOST_LINES + 1), "a.txt, line 513: a song may have 512 lines"),
@@ -79,16 +78,14 @@ def test_parts_are_found_in_any_spelling(tmp_path):
     for name in ("Training/rock/b.TXT", "Training/a.txt", "Training/._a.txt", "dev/c.txt", "notes/d.txt"):
         write(tmp_path / name)
     with pytest.warns(SamplewiseWarning, match=r"left out the folders \['notes'\]"):
-        assert read_songs(tmp_path) == {"train": [("a", TEXT), ("rock/b", TEXT)], "validation": [("c", TEXT)]}
+        assert read_songs(tmp_path) == {
+            "train": [Song("a", TEXT), Song("rock/b", TEXT)],
+            "validation": [Song("c", TEXT)],
+        }
     assert list(read_songs(tmp_path / "Training")) == ["train"]
     write(tmp_path / "valid/e.txt")
     with pytest.raises(UserError, match="holds both dev and valid"):
         read_songs(tmp_path)
-
-
-def test_copies_of_a_song_stay_on_one_side_of_a_split():
-    rest, chosen = split_off([Song(str(number), f"la {number % 20}") for number in range(60)], 0.1)
-    assert len(chosen) == 6 and not {song.text for song in rest} & {song.text for song in chosen}
 
 
 def test_tags_come_from_folders_and_the_list(tmp_path):
@@ -120,4 +117,4 @@ def test_songs_may_be_the_rows_of_a_table(tmp_path, suffix):
     with pytest.raises(UserError, match=r"(?s)2 of 4 songs.*holds no lyrics.*'later' is unknown"):
         read_songs(table)
     with policy.reading(skip_bad=True):
-        assert read_songs(table) == {"train": [("b", "one\ntwo\n\nthree")], "validation": [("a", "four")]}
+        assert read_songs(table) == {"train": [Song("b", "one\ntwo\n\nthree")], "validation": [Song("a", "four")]}

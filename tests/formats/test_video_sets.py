@@ -1,12 +1,9 @@
-from collections import Counter
-from pathlib import Path
-
 import pytest
 
 from samplewise.errors import SamplewiseWarning, UserError
 from samplewise.formats import policy
 from samplewise.formats.video.video_lists import Video
-from samplewise.formats.video.video_sets import read_video_set, split_by_group
+from samplewise.formats.video.video_sets import read_video_set
 from tests.formats.table_files import save_table
 from tests.support import shared
 
@@ -111,28 +108,7 @@ def test_a_group_on_both_sides_is_named(tmp_path):
         listed(tmp_path, "path,label,split,group\nv/a.mp4,run,train,ann\nv/b.mp4,run,test,ann\n")
 
 
-@pytest.mark.parametrize("group", ["", "{person}", "{label}{person}"])
-def test_a_split_takes_whole_groups_and_its_share_of_each_class(group):
-    videos = [
-        Video(Path(f"{person}-{take}.mp4"), label, group.format(person=person, label=label))
-        for label in "ab"
-        for person in range(10)
-        for take in range(3)
-    ]
-    rest, held = split_by_group(videos, 0.2)
-    assert sorted(rest + held) == sorted(videos)
-    assert Counter(video.label for video in held) == {"a": 6, "b": 6}
-    assert {video.group for video in rest} & {video.group for video in held} <= {""}
-    assert split_by_group(videos, 0) == (videos, [])
-
-
-def test_a_split_never_empties_a_class():
-    videos = [Video(Path(f"{take}.mp4"), "a", "only") for take in range(5)]
-    assert split_by_group(videos, 0.9) == (videos, [])
-
-
 def test_arid_is_read_with_its_groups():
     parts = read_video_set(shared("data", "arid_actions"))
     assert {name: len(part) for name, part in parts.items()} == {"train": 150, "test": 96}
-    held = split_by_group(parts["train"], 0.2)[1]
-    assert len({video.group for video in held}) == len({video.label for video in held}) == 6
+    assert 12 <= len({video.group for video in parts["train"]}) <= 24

@@ -73,9 +73,9 @@ def test_it_says_what_it_read_and_scores_any_part(data, tmp_path):
     said = " ".join(
         cli("train", "acoustic", "--data", data / "htk", "--run", run, *SMALL, "--until", "2 steps").err.split()
     )
-    assert "train 40 utterances" in said and "validation 2 utterances" in said and "states 4: sil, a, b, c" in said
+    assert "train 38 utterances" in said and "validation 4 utterances" in said and "states 4: sil, a, b, c" in said
     assert scored(run, "--split", "validation")["loss"] == pytest.approx(logged(run)[-1]["metrics"]["loss"])
-    assert "scoring 40 utterances" in cli("eval", run, "--split", "train").err
+    assert "scoring 38 utterances" in cli("eval", run, "--split", "train").err
 
 
 @pytest.mark.parametrize("form", ["kaldi", "htk"])
@@ -216,7 +216,7 @@ def test_a_state_that_training_never_saw_does_not_win(data, tmp_path):
 
 
 def test_predict_never_replaces_data(data, trained):
-    for out, message in {"kaldi/test/feats.ark": "among the inputs", "htk/train.ark": "would be replaced"}.items():
+    for out, message in {"kaldi/test/feats.ark": "would be replaced", "htk/train.ark": "would be replaced"}.items():
         assert message in cli("predict", trained, "--out", data / out, status=2).err
 
 
@@ -243,7 +243,7 @@ def test_other_features_are_refused_by_a_trained_run(trained, tmp_path):
         ("train.scp", lambda text: text.replace(b"_0_", b"_9_"), "42 with no labels"),
         ("train.scp", lambda text: b"u copy-feats ark:a.ark ark:- |\n", "shell pipe"),
         ("train.scp", lambda text: b"", "holds no frames"),
-        ("train.scp", lambda text: text.splitlines()[0], "too few utterances"),
+        ("train.scp", lambda text: text.splitlines()[0], "too few to hold out"),
     ],
 )
 def test_bad_data_end_in_one_message_and_no_run(data, tmp_path, file, change, message):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import samplewise as sw
 from samplewise.formats.language.corpus import Corpus
 from samplewise.recipes._shared.sentences.rows import END, PAD, START
 from samplewise.recipes.autoencoder.editor import Editor, Edits, filled, swapped_back
@@ -163,8 +164,10 @@ def test_text_as_people_save_it_gives_the_same_bits(brief, tmp_path):
 def test_held_out_sentences_are_not_trained_on_even_if_they_occur_twice(tmp_path):
     text = write_sentences(tmp_path / "words.txt", [f"word{number}" for number in range(100)] * 2)
     train(text, tmp_path / "run", *BRIEF)
-    assert len(json.loads((tmp_path / "run" / "facts.json").read_text())["vocabulary"]) == 4 + 90
+    facts = json.loads((tmp_path / "run" / "facts.json").read_text())
+    trained = sw.HoldOut(**facts["hold_out"]).rows(sw.HoldOut.keys(f"word{number}" for number in range(100)))["train"]
+    assert 80 < len(trained) < 95 and set(facts["vocabulary"][4:]) == {f"word{number}" for number in trained}
     write_sentences(text, ["other", "words"])
     assert "has changed since training" in cli("eval", tmp_path / "run", status=2).err
-    assert "scoring all of it" in cli("eval", tmp_path / "run", "--data", text).err
-    assert "too few different lines" in train(text, tmp_path / "other", status=2).err
+    assert "all 2 examples are scored" in cli("eval", tmp_path / "run", "--data", text).err
+    assert "too few to hold out" in train(text, tmp_path / "other", status=2).err

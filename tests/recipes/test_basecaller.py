@@ -175,7 +175,7 @@ def test_muon_evens_out_the_singular_values_and_keeps_the_directions():
 
 
 def test_windows_are_cut_at_label_boundaries_and_drawn_anew(data):
-    [read] = read_parts(data).valid
+    read = read_parts(data).train[0]
     windows, signal = ReadWindows([read], 100, fresh=True), normalise(read.signal)
     batches = sw.Batches(windows, 64, shuffle=False, collate=list)
     starts = set()
@@ -321,7 +321,7 @@ def test_every_container_gives_the_same_calls_as_fastq_fasta_and_rna(run, data, 
     assert fastq(cli("predict", run, tmp_path, "--rna").out) == as_rna
 
     files.write_multi_fast5(tmp_path / "rna.fast5", signals, experiment="rna")
-    assert "3 reads are marked as RNA" in cli("predict", run, tmp_path / "rna.fast5").err
+    assert "is marked as RNA" in cli("predict", run, tmp_path / "rna.fast5", status=2).err
 
 
 def test_a_bam_holds_the_calls_and_where_they_lie_in_the_signal(run, data, tmp_path):
@@ -352,13 +352,13 @@ def test_a_crf_learns_from_a_mapped_run_and_knows_its_chemistry(tmp_path):
         ("rate", {"sample_rate": 5000}, "are from R9.4.1 at 5,000"),
     ]:
         files.write_pod5(path := tmp_path / f"{name}.pod5", {files.read_id(n): [1, 5, 3] for n in (0, 1)}, **other)
-        assert cli("predict", run, path).err.count(warning or "are from") == bool(warning)
+        assert cli("predict", run, path, status=2 * bool(warning)).err.count(warning or "are from") == bool(warning)
 
 
 def test_a_flag_names_the_chemistry_of_files_that_have_none(data, tmp_path):
     train(data / "chiron", tmp_path / "run", "--until", "1 step", "--flow-cell", "flo-min114")
     files.write_pod5(tmp_path / "reads.pod5", {files.read_id(0): [1, 5, 3]})
-    assert "was trained on R10.4.1," in cli("predict", tmp_path / "run", tmp_path / "reads.pod5").err
+    assert "was trained on R10.4.1," in cli("predict", tmp_path / "run", tmp_path / "reads.pod5", status=2).err
 
 
 def test_the_crfs_loss_and_gradient_are_those_of_all_its_paths():
@@ -406,7 +406,8 @@ def test_mistakes_are_refused_before_anything_is_written(run, data, tmp_path):
     assert "--stride 50" in train(data, tmp_path / "run", "--stride", 50, status=2).err
     reads = data / "test_reads" / "reads.fast5"
     for out in (reads, tmp_path / "calls.cram", tmp_path / "calls.bam.gz", tmp_path / "calls.fastq.bz2"):
-        assert "is not a file name for calls" in cli("predict", run, reads, "--out", out, status=2).err
+        problem = "is an input" if out == reads else "is not a file name for calls"
+        assert problem in cli("predict", run, reads, "--out", out, status=2).err
     assert "named as FASTQ" in cli("predict", run, reads, "--out", tmp_path / "a.fq", "--format", "fasta", status=2).err
     assert "raw reads, such as reads.fast5, and no labels" in train(reads.parent, tmp_path / "run", status=2).err
     assert not (tmp_path / "run").exists()

@@ -14,12 +14,12 @@ from tests.recipes.tiny import autoencoder, image, transformer, word_lm
 from tests.support import assert_same_bits, cli, logged, weights_of
 
 SIZES = {
-    "image": ["56 images", "4 images", "20 images"],
+    "image": ["57 images", "3 images", "20 images"],
     "gan": ["200 images", "40 images"],
-    "flow": ["128 rows", "22 rows", "50 rows"],
+    "flow": ["130 rows", "18 rows", "52 rows"],
     "word-lm": ["1,000 words", "50 words", "100 words"],
     "char-lm": ["3,606 characters", "124 characters", "415 characters"],
-    "autoencoder": ["70 sentences", "5 sentences", "5 sentences"],
+    "autoencoder": ["75 sentences", "1 sentences", "4 sentences"],
     "transformer": ["60 pairs", "8 pairs", "8 pairs"],
     "lyrics": ["30 songs", "4 songs", "8 songs"],
 }
@@ -105,5 +105,5 @@ def test_dim_pictures_of_16_bits_are_learnt_and_predicted(tmp_path):
     assert "from 260 to 374, where white is 65535" in said and scores(tmp_path / "run")["accuracy"] == 1
     (tmp_path / "data/broken.png").write_text("")
     cli("predict", tmp_path / "run", tmp_path / "data", "--skip-bad", "--out", tmp_path / "out.csv")
-    rows = list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))
+    _, *rows = csv.reader((tmp_path / "out.csv").read_text().splitlines())
     assert len(rows) == 40 and all(label[0] == "'" and f"/{label[1:]}/" in path for path, label, _ in rows)

@@ -6,9 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
-from samplewise.recipes.flow import split
+import samplewise as sw
 from samplewise.recipes.flow.model import Flow
-from samplewise.recipes.flow.settings import Settings
 from tests.recipes.tiny.flow import SMALL, two_clusters, write
 from tests.support import assert_same, assert_same_bits, cli, logged, shared, weights_of
 
@@ -82,18 +81,13 @@ def test_it_comes_close_to_the_true_density(trained):
     assert nll(trained) == pytest.approx(entropy, abs=0.25)
 
 
-def test_every_fourth_row_is_the_test_part_and_no_row_is_in_two_parts():
-    training, validation, test = split(np.arange(80)[:, None], Settings())
-    assert test[:, 0].tolist() == list(range(3, 80, 4))
-    assert len(validation) == 9
-    assert sorted(np.concatenate([training, validation, test])[:, 0]) == list(range(80))
-
-
 def test_eval_agrees_with_the_scores_of_the_test_rows(data, trained):
     header, rows = predicted(trained, data)
     assert header == "length,wait,log_density"
     np.testing.assert_array_equal(rows[:, :2], two_clusters(800))
-    assert nll(trained) == pytest.approx(-rows[3::4, 2].mean())
+    rule = sw.HoldOut(**json.loads((trained / "facts.json").read_text())["hold_out"])
+    test = rule.rows(sw.HoldOut.keys(rows[:, :2]))["test"]
+    assert 160 < len(test) < 240 and nll(trained) == pytest.approx(-rows[test, 2].mean())
 
 
 @pytest.mark.filterwarnings("default::samplewise.errors.SamplewiseWarning")
@@ -103,7 +97,7 @@ def test_another_file_is_scored_whole_with_its_columns_found_by_name(trained, tm
     scored = predicted(trained, write(tmp_path / "bare.csv", rows, header=""))[1]
     finished = cli("eval", trained, "--json", "--data", swapped)
     assert json.loads(finished.out)["nll"] == pytest.approx(-scored[:, 2].mean())
-    assert "all of its 10 rows" in finished.err
+    assert "all 10 examples" in finished.err
 
 
 def test_samples_resemble_the_data_and_follow_the_seed(trained):
@@ -165,7 +159,7 @@ def test_changed_data_are_refused_on_resume(trained, tmp_path):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        ("a,b\n1,2\n3,5\n", (), "has 2 rows"),
+        ("a,b\n1,2\n3,5\n", (), "has 2 examples"),
         ("a,b\n" + "".join(f"{row},7\n" for row in range(20)), (), "'b' is 7 in every training row"),
         ("a,b\n1,2\n3,NA\n", (), "line 3: the value of 'b' is missing"),
         ("a,b\n1,2\n", ("--columns", "c"), "no column 'c'"),
@@ -186,6 +180,9 @@ def test_bad_predictions_get_a_message(data, trained, tmp_path):
 
 
 def test_old_faithful(tmp_path):
-    data = shared("data", "old_faithful", "faithful.csv")
-    cli("train", "flow", "--data", data, "--run", tmp_path)
-    assert nll(tmp_path) <= 4.15
+    header, *rows = shared("data", "old_faithful", "faithful.csv").read_text().splitlines(keepends=True)
+    # The published baselines test on every fourth row.
+    (tmp_path / "train.csv").write_text("".join([header, *(row for at, row in enumerate(rows) if at % 4 != 3)]))
+    (tmp_path / "test.csv").write_text("".join([header, *rows[3::4]]))
+    cli("train", "flow", "--data", tmp_path / "train.csv", "--test-every", 0, "--run", tmp_path / "run")
+    assert nll(tmp_path / "run", "--data", tmp_path / "test.csv") <= 4.15

@@ -145,9 +145,9 @@ def test_a_wrong_classifier_is_refused_before_training(data, classifier, trained
 @pytest.mark.parametrize(
     ("arrays", "options", "message"),
     [
-        ({"x_train": np.zeros((9, 4, 4))}, (), "every pixel is 0"),
+        ({"x_train": np.zeros((9, 4, 4)), "x_test": np.zeros((2, 4, 4))}, (), "every pixel is 0"),
         ({"x_test": bars(9)[0]}, (), "no training split"),
-        ({"x_train": bars(1)[0]}, (), "three images or more"),
+        ({"x_train": bars(1)[0]}, (), "too few to hold out"),
         ({"x_train": bars(9)[0]}, ("--micro-batch", 1), "batch norm"),
         ({"x_train": bars(9)[0]}, ("--discriminator-updates", 0), "--discriminator-updates"),
     ],

@@ -236,7 +236,7 @@ def test_bad_data(streets, matches, tmp_path):
     assert "no known layout" in train(tmp_path / "run", tmp_path, status=2).err
     assert "holds Volleyball data" in cli("eval", run, "--data", matches / "data", status=2).err
     assert "both give frame 1" in cli("predict", run, data, data, "--out", tmp_path, status=2).err
-    assert "give --out a folder" in cli("predict", run, "--out", run / "facts.json", status=2).err
+    assert "give --out a folder" in cli("predict", run, "--out", run / "new.json", status=2).err
     assert "trained on other data" in train(run, write_streets(tmp_path / "other", frames=9), status=2).err
 
 
@@ -275,4 +275,5 @@ def test_a_videos_name_never_becomes_a_formula(streets, tmp_path):
     shutil.copy(streets / "data/annotations/1_annotations.txt", tmp_path / "=1+1_annotations.txt")
     cli("predict", streets / "run", tmp_path, "--out", tmp_path / "out")
     assert {row["video"] for name in ("groups", "people") for row in table(tmp_path / f"out/{name}.csv")} == {"'=1+1"}
-    assert "give --out a folder" in cli("predict", streets / "run", "--out", tmp_path / "a.csv", status=2).err
+    cli("predict", streets / "run", tmp_path, "--out", tmp_path / "out/a.tsv")
+    assert (tmp_path / "out/a.people.tsv").read_text() == (tmp_path / "out/people.csv").read_text().replace(",", "\t")

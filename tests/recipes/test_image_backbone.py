@@ -80,7 +80,11 @@ def test_an_image_run_freezes_or_tunes_its_backbone_and_then_needs_it_no_more(tm
     changed = {name for name, each in backbone_weights(tmp_path / "tuned").items() if not each.equal(start[name])}
     assert changed == {name for name in start if name.endswith(("weight", "bias"))}
 
-    np.savez(tmp_path / "bands.npz", images=np.zeros((40, 2, 8, 8), np.uint8), labels=np.arange(40) % 2)
+    np.savez(
+        tmp_path / "bands.npz",
+        images=np.random.randint(9, size=(40, 2, 8, 8), dtype=np.uint8),
+        labels=np.arange(40) % 2,
+    )
     assert "grey or RGB" in cli(*train, tmp_path / "bands", "--data", tmp_path / "bands.npz", status=2).err
     shutil.rmtree(folder)
     for run in ("frozen", "tuned"):

@@ -200,7 +200,7 @@ def test_bad_data_and_settings(book, brief, tmp_path):
     assert "give the folder" in train(book / "test" / "34.txt", run, status=2).err
     assert "no columns called lyrics" in train(book / "songs.jsonl", run, status=2).err
     assert "--context=1 is out of range" in train(book, run, "--context", 1, status=2).err
-    assert "three songs or more" in train(write_songs(tmp_path / "two", range(2)), run, status=2).err
+    assert "too few to hold out" in train(write_songs(tmp_path / "two", range(2)), run, status=2).err
     assert "add the training songs" in train(write_songs(tmp_path / "only/test", [0]).parent, run, status=2).err
     assert "trained on other data" in train(book / "train", brief, *BRIEF, status=2).err
     assert not run.exists()
@@ -227,5 +227,6 @@ def test_a_changed_folder_does_not_pass_for_the_test_part(tmp_path):
     songs = tmp_path / "songs"
     write_songs(songs, range(20))
     train(songs, tmp_path / "run", *BRIEF)
-    shutil.copy(next(songs.glob("*.txt")), songs / "new.txt")
-    assert "has changed since the training" in cli("eval", tmp_path / "run", status=2).err
+    for file in songs.glob("*.txt"):
+        file.write_text(file.read_text() + "\nand one line more\n")
+    assert "has changed since training" in cli("eval", tmp_path / "run", status=2).err

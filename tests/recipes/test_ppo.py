@@ -267,10 +267,12 @@ def test_a_run_folder_alone_cannot_import_a_module(tmp_path, pendulum, monkeypat
     shutil.copytree(pendulum, run)
     (run / "config.toml").write_text((run / "config.toml").read_text().replace("Pendulum-v1", name))
     for command in (["eval", run], ["predict", run], ["train", "ppo", "--run", run]):
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / command[0]))
         assert_refused(cli(*command, status=2), "config.toml", f"--env {name}")
         assert "my_envs" not in sys.modules
         cli(*command, "--env", name)
         assert sys.modules.pop("my_envs")
+    cli("eval", run)  # now that the user has named it
 
 
 @pytest.mark.parametrize(

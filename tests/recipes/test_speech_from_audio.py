@@ -41,10 +41,11 @@ def train(recipe, corpus, run, *flags):
 @pytest.mark.parametrize("recipe", ["acoustic", "speech-speaker"])
 def test_audio_gives_the_run_that_its_stored_features_give(tmp_path, recipe):
     corpus, config = aligned(tmp_path / "data"), saved(tmp_path / "conf/mfcc.conf", CONFIG)
-    heard = train(recipe, corpus, tmp_path / "heard", "--until", "6 steps")
+    flags = ["--until", "6 steps", "--group-by", "speaker"]  # audio and features have different hashes
+    heard = train(recipe, corpus, tmp_path / "heard", *flags)
     scores = cli("eval", heard).out
     store_features(corpus, config)
-    stored = train(recipe, corpus, tmp_path / "stored", "--until", "6 steps")
+    stored = train(recipe, corpus, tmp_path / "stored", *flags)
     assert_same_bits(weights_of(heard), weights_of(stored))
     assert cli("eval", stored).out == scores
 

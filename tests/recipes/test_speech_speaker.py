@@ -105,7 +105,7 @@ def test_predict_needs_only_features(data, trained, tmp_path):
     printed = cli("predict", trained, features).out
     assert [line.split("\t")[:2] for line in printed.splitlines()] == [[each.name, each.speaker] for each in TEST]
     cli("predict", trained, features, "--out", tmp_path / "out")
-    assert (tmp_path / "out" / "speakers.tsv").read_text() == printed
+    assert (tmp_path / "out" / "speakers.tsv").read_text() == "utterance\tspeaker\tprobability\n" + printed
     scores = read_matrices(tmp_path / "out" / "log-likelihoods.scp")
     assert [each.shape for each in scores.values()] == [(len(each.states), 4) for each in TEST]
     with kio.SequentialFloatVectorReader(f"scp:{tmp_path / 'out' / 'embeddings.scp'}") as table:
@@ -153,5 +153,5 @@ def test_missing_speakers_end_in_one_message(tmp_path, utt2spk, message):
 def test_names_never_become_formulas(tmp_path):
     folder = kaldi_folder(tmp_path / "train", speech(8, speakers=["=1+1", "@bob"]))
     cli("predict", train(folder, tmp_path / "run", "--until", "1 step"), "--out", tmp_path / "out")
-    rows = [line.split("\t") for line in (tmp_path / "out/speakers.tsv").read_text().splitlines()]
+    rows = [line.split("\t") for line in (tmp_path / "out/speakers.tsv").read_text().splitlines()[1:]]
     assert len(rows) == 8 and all(name[0] == speaker[0] == "'" for name, speaker, _ in rows)

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 
+import samplewise as sw
 from samplewise.formats.speech.audio import open_audio
 from samplewise.formats.speech.audio_features import Extractor
 from samplewise.recipes.transcribe import Settings, decoding
@@ -86,7 +87,7 @@ def test_predict_writes_tables_and_kaldis_text_but_never_over_transcripts(run, t
     assert (tmp_path / "decode/text").read_text() == (folder / "text").read_text()
     cli("predict", run, folder, "--out", tmp_path / "words.csv")
     assert (tmp_path / "words.csv").read_text().splitlines()[:2] == ["audio,text", f"{TEST[0].name},{TEST[0].text}"]
-    assert "transcripts" in cli("predict", run, folder, "--out", folder / "text", status=2).err
+    assert "would be replaced" in cli("predict", run, folder, "--out", folder / "text", status=2).err
     table = audio_table(tmp_path / "test.csv", TEST)
     assert "is an input" in cli("predict", run, table, "--out", table, status=2).err
     assert "is not a file name for a table" in cli("predict", run, table, "--out", tmp_path / "words.srt", status=2).err
@@ -150,7 +151,8 @@ def test_what_cannot_be_learned_is_listed_or_left_out(tmp_path):
 
 def test_parts_share_no_utterance_and_held_out_speakers_are_in_no_other(tmp_path):
     def split(**settings):
-        parts = Parts(Settings(data=tmp_path, **settings))
+        parts = Parts(sw.Run(Settings(data=tmp_path, **settings), tmp_path / "run", resumes=False))
+        parts.cut()
         return [parts[part] for part in ("train", "validation", "test")]
 
     audio_folder(tmp_path / "train", sayings(42))
@@ -174,7 +176,8 @@ def test_a_split_column_makes_the_parts(tmp_path):
     table = saved(
         tmp_path / "all.csv", "\n".join(map(",".join, zip([header, *lines], ["split", *splits], strict=True)))
     )
-    parts = Parts(Settings(data=table))
+    parts = Parts(sw.Run(Settings(data=table), tmp_path / "run", resumes=False))
+    parts.cut()
     assert [len(parts[part]) for part in ("train", "validation", "test")] == [3, 1, 2]
 
 

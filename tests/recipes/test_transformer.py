@@ -38,7 +38,7 @@ def table(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(table):
-    train(table, table.parent / "trained", "--schedule", "450 steps", "--batch-tokens", 192)
+    train(table, table.parent / "trained", "--schedule", "600 steps", "--batch-tokens", 192)
     return table.parent / "trained"
 
 
@@ -108,7 +108,7 @@ def test_it_learns_to_reverse_lines_that_it_never_saw(trained):
 
 def test_eval_scores_a_source_once_and_counts_unknown_references_as_errors(trained, tmp_path):
     rows = [("a b", "F F F"), ("a  b", "B A"), ("c d", "D never-seen")]
-    result = scores(trained, "--data", write_pairs(tmp_path / "other.tsv", rows))
+    result = scores(trained, "--data", write_pairs(tmp_path / "test.tsv", rows).parent)
     assert (result["token_error"], result["sequence_error"]) == (1 / 4, 1 / 2)
 
 
@@ -170,6 +170,7 @@ def test_a_longer_corpus_costs_its_arrays_and_no_more(tmp_path):
     def peak_and_arrays(copies):
         settings = Settings(data=write_pairs(tmp_path / "pairs.tsv", pairs(500) * copies))
         parts = parts_of(sw.Run(settings, tmp_path, resumes=False))
+        parts.remember()
         tracemalloc.start()
         examples = Tokenizer(learn_vocabulary(parts["train"], settings), settings).examples(parts["train"])
         peak = tracemalloc.get_traced_memory()[1]

@@ -96,7 +96,8 @@ def test_predict_gives_the_top_classes_per_file(trained, tmp_path):
     assert len(rows[0]) == 7 and "broken.mp4 cannot be decoded" in finished.err
 
     cli("predict", trained, tmp_path / "in/a.mkv", "--top", 9, "--out", tmp_path / "out.csv")
-    (row,) = csv.reader((tmp_path / "out.csv").read_text().splitlines())
+    header, row = csv.reader((tmp_path / "out.csv").read_text().splitlines())
+    assert header[:3] == ["path", "class_1", "probability_1"]
     chances = [float(cell) for cell in row[2::2]]
     assert set(row[1::2]) == set(STEPS) and chances == sorted(chances, reverse=True)
     assert sum(chances) == pytest.approx(1, abs=1e-3)
@@ -116,7 +117,7 @@ def test_predict_honours_the_suffix_and_writes_no_formula(data, trained, tmp_pat
     shutil.copy(data / "test/up/0.mp4", "=1+1.mp4")
     for name in ("out.csv", "out.jsonl"):
         cli("predict", trained, "=1+1.mp4", "--top", 1, "--out", name)
-    assert (tmp_path / "out.csv").read_text().startswith("'=1+1.mp4,up,")
+    assert (tmp_path / "out.csv").read_text().startswith("path,class_1,probability_1\n'=1+1.mp4,up,")
     assert json.loads((tmp_path / "out.jsonl").read_text()).items() >= {"path": "=1+1.mp4", "class_1": "up"}.items()
     assert "is not a file name for a table" in cli("predict", trained, "=1+1.mp4", "--out", "out.png", status=2).err
 
@@ -146,17 +147,16 @@ def test_the_probabilities_of_a_videos_clips_are_averaged():
 def test_a_list_is_split_by_group_and_keeps_a_test_share(data, tmp_path):
     rows = [f"{file},{file.parent.name},person {int(file.stem) // 2}\n" for file in data.glob("train/*/*.mp4")]
     (tmp_path / "list.csv").write_text("".join(["path,label,group\n", *rows]))
-    assert (
-        "train       32 videos\n  validation  none"
-        in train(tmp_path / "list.csv", tmp_path / "few", "--until", "1 step").err
-    )
-    finished = train(tmp_path / "list.csv", tmp_path / "run", "--validation-share", 0.2, "--until", "1 step")
+    flags = ["--until", "1 step", "--group-by", "group"]
+    assert "train       32 videos\n  validation  none" in train(tmp_path / "list.csv", tmp_path / "few", *flags).err
+    finished = train(tmp_path / "list.csv", tmp_path / "run", "--validation-share", 0.2, *flags)
     assert "train       24 videos\n  validation  8 videos of the groups person" in finished.err
     assert [scores(tmp_path / "run", "--split", part)["videos"] for part in ("train", "test")] == [24, 8]
     assert scores(tmp_path / "run", "--split", "validation")["loss"] == pytest.approx(
         logged(tmp_path / "run")[-1]["metrics"]["loss"]
     )
-    assert "was trained on other data" in train(data, tmp_path / "run", status=2).err
+    (tmp_path / "list.csv").write_text("".join(["path,label,group\n", *rows[1:]]))
+    assert "was trained on other data" in train(tmp_path / "list.csv", tmp_path / "run", *flags, status=2).err
 
 
 def test_without_validation_all_videos_train(data, tmp_path):

@@ -231,7 +231,7 @@ def test_mistakes_in_predict_are_explained(run, arguments, message):
     ("name", "text", "message"),
     [
         ("train.txt", b"one two\n", "too few for 20 lanes"),
-        ("train.txt", b"one\ncaf\xe9\n", "train.txt, line 2"),
+        ("train.txt", b"one\ncaf\x81\n", "train.txt, line 2"),
         ("test.txt", b"one two\n", "none to train on"),
     ],
 )

@@ -2,27 +2,32 @@
 
 import dataclasses
 import json
+import os
 from argparse import ArgumentParser, Namespace
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import tyro
 
-from samplewise.cli import config
+from samplewise.cli import config, trust
 from samplewise.cli.export import write_export
 from samplewise.cli.export.folders import write_folder
 from samplewise.cli.help import print_help
 from samplewise.cli.loading import call, load_recipe
 from samplewise.cli.tracking import tracked_trainer
 from samplewise.errors import UserError, warn
+from samplewise.formats import outputs
 from samplewise.formats.paths import FILE_SUFFIXES
 from samplewise.formats.summary import note
 from samplewise.parallel.process import choose_device, current_workers, setup
+from samplewise.recipe import facts
 from samplewise.recipe.export import Export, ExportFolder
 from samplewise.recipe.run import DryRunOver, Run, with_chosen_precision
 from samplewise.recipe.settings import PredictOptions, Settings, StandardPredictOptions, StandardSettings
+from samplewise.runs.files import LOCK
 from samplewise.runs.folder import RunFolder
 from samplewise.runs.logs import as_json
 from samplewise.runs.remote.download import local_copy
@@ -51,12 +56,14 @@ def train(
     name = str(Path(target).resolve()) if target.endswith(".py") else target
     folder = folder or Path("runs", Path(target).stem)
     given = values_in(config_file, name, recipe)
+    named = [*given, *config.names_in(flags)]
 
     def settings_over(saved: dict[str, Any]) -> Any:
         return config.parse_flags(recipe.Settings, saved | given, flags, f"samplewise train {target}")
 
     def open_folder() -> tuple[dict[str, Any], bool, bool]:
         saved, resumes = _saved_values(folder, name, recipe), any(folder.glob("checkpoints/step-*"))
+        saved = trust.screened(saved, recipe.Settings, "train", named, folder / _CONFIG)
         return saved, resumes, resumes and RunFolder(folder).summary().get("status") == "diverged"
 
     # The device decides how the workers join, and only the leader is sure to see the run folder.
@@ -66,18 +73,21 @@ def train(
     if resumes and settings.precision == "auto":
         settings = dataclasses.replace(settings, precision=recipe.Settings(**saved).precision)
     settings = with_chosen_precision(settings, device)
+    trust.vouch("recipe", name)
+    trust.vouch_for(settings, named)
     if resumes:
         cures = _CURES_FOR_DIVERGENCE if has_diverged else ()
         _check_unchanged(recipe.Settings(**saved), settings, folder, "or choose another folder with --run", cures)
+        _check_origin(saved.get("init_from"), settings.init_from, folder)
     run = Run(
         settings,
         folder,
         resumes=resumes,
         documents=dict.fromkeys((_CONFIG_AS_TRAINED, _CONFIG), config.to_toml(name, settings)),
         recipe=recipe,
-        given=[*given, *config.names_in(flags)],
         build_trainer=tracked_trainer(tracker, name, settings),
         is_dry=is_dry,
+        given=named,
     )
     with suppress(DryRunOver):
         call(recipe, "train", "a function train(run)", run)
@@ -96,9 +106,13 @@ def _inherited(settings: Settings) -> dict[str, Any]:
 
 
 def evaluate(folder: Path, recipe_file: str | None, as_one_object: bool, flags: list[str]) -> int:
-    recipe, saved = _open_run(folder, recipe_file)
+    recipe, saved = _open_run(folder, recipe_file, "eval", flags)
     run = _trained_run("eval", folder, recipe, saved, flags)
-    returned = call(recipe, "evaluate", "a function evaluate(run) that returns metrics", run)
+    with _guarding(run):
+        for name in run.given.intersection(run.settings.outputs):
+            # Only the leader writes, so to another worker its file would be a stranger's.
+            run.workers.from_leader(partial(outputs.claim, getattr(run.settings, name)))
+        returned = call(recipe, "evaluate", "a function evaluate(run) that returns metrics", run)
     for name in run.unused_flags():
         warn(f"--{name.replace('_', '-')} had no effect, since this recipe scores in its own way")
     metrics = {name: float(value) for name, value in returned.items()}
@@ -110,31 +124,33 @@ def evaluate(folder: Path, recipe_file: str | None, as_one_object: bool, flags: 
 
 
 def predict(folder: Path, recipe_file: str | None, device: str | None, flags: list[str]) -> int:
-    recipe, saved = _open_run(folder, recipe_file)
+    recipe, saved = _open_run(folder, recipe_file, "predict", flags)
     kind = _predict_options(recipe)
     options: Any = config.parse_flags(kind, {}, flags, f"samplewise predict {folder}")
     saved["device"] = device
     if isinstance(options, StandardPredictOptions) and issubclass(recipe.Settings, StandardSettings):
         # Having skipped bad items in training is no consent to skip any of these inputs.
-        saved["skip_bad"] = options.skip_bad
+        saved |= {"skip_bad": options.skip_bad, "encoding": options.encoding}
         if "raise_limits" in config.names_in(flags):
             saved["raise_limits"] = options.raise_limits
     run = Run(recipe.Settings(**saved), folder, recipe=recipe)
-    return call(recipe, "predict", "a function predict(run, options)", run, options) or 0
+    with _guarding(run, *map(Path, options.inputs), *config.paths_in(options, but=["out"])):
+        if options.out is not None:  # the writers of a folder claim each of its files
+            outputs.claim(options.out)
+        return call(recipe, "predict", "a function predict(run, options)", run, options) or 0
 
 
 def export(folder: Path, recipe_file: str | None, out: Path | None, flags: list[str]) -> int:
     if out and not out.exists() and out.suffix.lower() in _OTHER_FORMATS:
         note(f"{out} will be a folder, since an export cannot be a {out.suffix} file; for one file, name it .onnx")
-    recipe, saved = _open_run(folder, recipe_file)
+    recipe, saved = _open_run(folder, recipe_file, "export", flags)
     run = _trained_run("export", folder, recipe, saved | {"device": "cpu"}, flags)
     returned = call(recipe, "export", "a function export(run) that returns an sw.Export", run)
-    if isinstance(returned, ExportFolder):
-        print(*write_folder(returned, out or folder / "export"), sep="\n")
-        return 0
-    if not isinstance(returned, Export):
+    if not isinstance(returned, Export | ExportFolder):
         raise UserError(f"{recipe.__file__}: export(run) returned a {type(returned).__name__}; return an sw.Export")
-    print(*write_export(returned, out or folder / "export"), sep="\n")
+    out = out or folder / "export"
+    with _guarding(run):
+        print(*write_export(returned, out) if isinstance(returned, Export) else write_folder(returned, out), sep="\n")
     return 0
 
 
@@ -144,7 +160,7 @@ def explain(parser: ArgumentParser, command: str, target: str, options: Namespac
         recipe = load_recipe(target)
         values = values_in(options.config, target, recipe)
     else:
-        recipe, values = _open_run(Path(target), options.recipe)
+        recipe, values = _open_run(Path(target), options.recipe, "help", flags)
     kind = recipe.Settings
     if command == "predict":
         kind, values = _predict_options(recipe), {}
@@ -168,6 +184,10 @@ def values_in(config_file: Path | None, name: str, recipe: ModuleType) -> dict[s
     return config.values_from(table, recipe.Settings, config_file)
 
 
+def _guarding(run: Run[Any], *inputs: Path) -> AbstractContextManager[None]:
+    return outputs.guarding(run.folder, [*inputs, *config.paths_in(run.settings, but=run.settings.outputs)])
+
+
 def _predict_options(recipe: ModuleType) -> type:
     base = getattr(recipe, "PredictOptions", PredictOptions)
     inputs: Any = ("inputs", tyro.conf.Positional[list[str]], dataclasses.field(default_factory=list))
@@ -187,11 +207,17 @@ def _trained_run(command: str, folder: Path, recipe: ModuleType, saved: dict[str
             raise UserError(f"--{name} does nothing in '{command}'; leave it out")
     settings = config.parse_flags(recipe.Settings, saved, flags, f"samplewise {command} {folder}")
     _check_unchanged(recipe.Settings(**saved), settings, folder, "since the model was trained with them")
+    trust.vouch_for(settings, given)
     return Run(settings, folder, recipe=recipe, given=given)
 
 
 def _saved_values(folder: Path, name: str, recipe: ModuleType) -> dict[str, Any]:
     path = folder / _CONFIG
+    if not (folder / LOCK).exists() and not any(folder.glob("checkpoints/step-*")):  # no run has been here
+        for taken in filter(os.path.lexists, (folder / each for each in (facts.NAME, *outputs.RUN_OUTPUTS))):
+            raise UserError(
+                f"{taken} was not written by a run, and would be replaced; choose another folder with --run"
+            )
     if not path.is_file():
         if any(folder.glob("checkpoints/step-*")):
             raise UserError(
@@ -205,7 +231,9 @@ def _saved_values(folder: Path, name: str, recipe: ModuleType) -> dict[str, Any]
     return _values_of_run(table, recipe.Settings, folder)
 
 
-def _open_run(folder: Path, recipe_file: str | None) -> tuple[ModuleType, dict[str, Any]]:
+def _open_run(
+    folder: Path, recipe_file: str | None, command: str, flags: list[str]
+) -> tuple[ModuleType, dict[str, Any]]:
     path = folder / _CONFIG
     if not path.is_file():
         problem = f"has no {_CONFIG}" if folder.is_dir() else "is not a folder"
@@ -214,13 +242,17 @@ def _open_run(folder: Path, recipe_file: str | None) -> tuple[ModuleType, dict[s
     name = recipe_file or table.get("recipe")
     if not isinstance(name, str):
         raise UserError(f"{path} names no recipe; give the folder that 'samplewise train' wrote")
-    # A run folder is data. It may name a recipe file that the user has, but never bring code of its own.
     if recipe_file is None and name.endswith(".py"):
         file = Path(name)
+        # A run that is copied or unpacked here could have replaced a file that was trusted before.
         if not file.is_absolute() or file.resolve().is_relative_to(folder.resolve()):
             raise UserError(f"{path} asks to run the code in {name}; if you trust that file, pass it with --recipe")
+        if file.exists():
+            trust.check("recipe", name, path)
     recipe = load_recipe(name)
-    return recipe, _values_of_run(table, recipe.Settings, folder)
+    trust.vouch("recipe", name)
+    values = _values_of_run(table, recipe.Settings, folder)
+    return recipe, trust.screened(values, recipe.Settings, command, config.names_in(flags), path)
 
 
 def _values_of_run(table: dict[str, Any], kind: type[Settings], folder: Path) -> dict[str, Any]:
@@ -247,4 +279,14 @@ def _check_unchanged(saved: Settings, given: Settings, folder: Path, remedy: str
     if changed := {flag: how for flag, how in config.fixed_differences(saved, given).items() if flag not in free}:
         raise UserError(
             f"{folder} was trained with other settings:{listing(changed)}\nkeep them as they were, {remedy}"
+        )
+
+
+def _check_origin(saved: Path | None, given: Path | None, folder: Path) -> None:
+    """Weights that have moved are known by their digest, which `Run` compares. Without one, only the path can tell."""
+    if given is None or (saved is not None and Path(config.stored_path(given)) == Path(config.stored_path(saved))):
+        return
+    if not given.exists() or "initial_weights" not in current_workers().from_leader(lambda: facts.read(folder)):
+        raise UserError(
+            f"{folder} did not start from {given}; leave out --init-from, or choose another folder with --run"
         )

@@ -172,6 +172,13 @@ def changeable(kind: type[Settings]) -> list[str]:
     return [name for name, hint in _hints(kind).items() if name in free or _holds_paths(hint)]
 
 
+def paths_in(values: Any, *, but: Sequence[str] = ()) -> list[Path]:
+    """Return the paths among a dataclass's fields."""
+    held = (getattr(values, field.name) for field in dataclasses.fields(values) if field.name not in but)
+    items = (item for value in held for item in (value if isinstance(value, tuple | list) else [value]))
+    return [item for item in items if isinstance(item, Path)]
+
+
 def fixed_differences(saved: Settings, given: Settings) -> dict[str, str]:
     """Say which of the settings that define a run differ."""
     free = changeable(type(given))
@@ -212,9 +219,13 @@ def _plain(value: Any) -> Any:
         return value.name
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
-    if isinstance(value, Path) and value.parts and value.parts[0].endswith(":") and not value.exists():
-        return str(value).replace(":/", "://", 1)  # a URL, of whose two slashes Path has made one
-    return "None" if value is None else str(value.resolve()) if isinstance(value, Path) else value
+    return "None" if value is None else stored_path(value) if isinstance(value, Path) else value
+
+
+def stored_path(path: Path) -> str:
+    if path.parts and path.parts[0].endswith(":") and not path.exists():
+        return str(path).replace(":/", "://", 1)  # a URL, of whose two slashes Path has made one
+    return str(path.resolve())
 
 
 def _convert(value: Any, hint: Any, folder: Path) -> Any:

@@ -42,6 +42,7 @@ def fail(message: str, status: int) -> int:
 
 def launch(workers: int, arguments: list[str]) -> int:
     import torch
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -60,14 +61,26 @@ def launch(workers: int, arguments: list[str]) -> int:
         for _, interface in socket.if_nameindex():
             if interface in ("lo", "lo0"):
                 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = interface
+        # Torch's store would listen on every interface. The launcher shares this one, which has our socket.
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        store = TCPStore(
+            "127.0.0.1",
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener.detach(),
+        )
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
             nproc_per_node=workers,
             logs_specs=DefaultLogsSpecs(log_dir=scratch),
             run_id=Path(scratch).name,
-            rdzv_backend="c10d",
-            rdzv_endpoint="127.0.0.1:0",
+            rdzv_backend="static",
+            rdzv_endpoint=f"127.0.0.1:{store.port}",
+            rdzv_configs={"rank": 0},
             local_addr="127.0.0.1",
             max_restarts=0,
             signals_to_handle="SIGHUP,SIGQUIT",

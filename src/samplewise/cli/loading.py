@@ -43,7 +43,8 @@ def call(recipe: ModuleType, name: str, form: str, run: Run[Any], *arguments: An
     function, settings = part_of(recipe, name, form), run.settings
     reading = policy.reading()
     if isinstance(settings, StandardSettings):
-        reading = policy.reading(skip_bad=settings.skip_bad, raise_limits=settings.raise_limits)
+        flags = {name: getattr(settings, name) for name in ("skip_bad", "raise_limits", "encoding")}
+        reading = policy.reading(**flags, columns=_columns(settings, *arguments))
     # Only the recipe knows which facts make sense, so its failure is blamed on them if they were altered.
     altered = facts.alteration(run.folder) if isinstance(run.facts, facts.Facts) else None
     if altered:
@@ -67,6 +68,16 @@ def call(recipe: ModuleType, name: str, form: str, run: Run[Any], *arguments: An
                 f"or check the sizes among the flags and in {run.folder / 'config.toml'}"
             ) from error
         raise
+
+
+def _columns(*holders: Any) -> dict[str, str]:
+    """Return the headers that `--ROLE-column` and `--group-by` name. Those of `predict` come before the run's."""
+    return {
+        "group" if name == "group_by" else name.removesuffix("_column"): value
+        for holder in holders
+        for name, value in vars(holder).items()
+        if value and (name == "group_by" or name.endswith("_column"))
+    }
 
 
 def _load_file(path: Path) -> ModuleType:

@@ -37,6 +37,22 @@ def part_named(name: str) -> Part | None:
     return next((part for part, pattern in _PART_PATTERNS.items() if pattern.fullmatch(name)), None)
 
 
+def part_within(relative: Path) -> Part | None:
+    """Return the part that a folder on a file's path is named for, or the file, as in test.txt or on the Hub.
+
+    >>> [part_within(Path(path)) for path in ("cat/test/1.png", "data/train-00000-of-00002.jsonl", "cat/test_1.png")]
+    ['test', 'train', None]
+    """
+    shard = re.fullmatch(r"([a-z]+)(-\d+-of-\d+[^.]*|-\d{4,}[^.]*)?(\.\w+)+", relative.name, re.IGNORECASE)
+    return next(filter(None, map(part_named, [*relative.parent.parts, shard[1] if shard else ""])), None)
+
+
+def part_of_folders(file: Path, root: Path) -> Part | None:
+    """Go only by the folders below `root`: a picture called test.png may well be one to train on."""
+    folders = file.relative_to(root).parent.parts if file.is_relative_to(root) else ()
+    return next(filter(None, map(part_named, folders)), None)
+
+
 def part_folders(root: Path) -> dict[Part, list[Path]]:
     """Return the folders in `root` that are named for each part, the plainest name first."""
     folders = [path for path in entries(root) if path.is_dir()]

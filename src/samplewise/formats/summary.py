@@ -10,6 +10,12 @@ from samplewise.formats import policy
 
 def say_read(source: Path | str, facts: Mapping[str, str]) -> None:
     """Print the parts of the data, their classes and their scale, a line each. Empty facts are left out."""
+    found = policy.current().encodings
+    facts = (
+        {**facts, "encoding": listed((f"{encoding} in {name}" for name, encoding in found.items()), 5)}
+        if found
+        else facts
+    )
     width = max(map(len, facts), default=0)
     note("\n".join([f"read {source}", *(f"  {name:{width}}  {fact}" for name, fact in facts.items() if fact)]))
 

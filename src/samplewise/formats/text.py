@@ -1,5 +1,6 @@
 """Text files as people save them."""
 
+import codecs
 import io
 import re
 import unicodedata
@@ -9,18 +10,26 @@ from pathlib import Path
 import chardet
 
 from samplewise.errors import UserError
+from samplewise.formats import policy
 from samplewise.formats.kinds import HEAD, LFS_POINTER, kind_of
 from samplewise.formats.packed import head_of, streamed, unpacked
 
-# Only Unicode: the older code pages cannot be told apart for certain, and a wrong guess would be silent.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# Of the older code pages only Excel's usual one: they cannot be told apart in a table of numbers or names.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_WINDOWS = "WINDOWS-1252"
+# What another alphabet, or UTF-8 with a damaged byte, looks like in that code page.
+_NOT_WESTERN = re.compile(
+    r"[^\x00-\x7f\xa0\u2013-\u2026]{4}|[\xc2\xc3][\xa0-\xbf]|\xe2\u20ac|[\u201a\u0192][^\x00-\x7f]"
+)
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_SAMPLE = 200_000
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 # The closing quote is optional, since the last cell may reach beyond the head of the file.
 _QUOTED_CELL = re.compile(r'(?<![^\ufeff\r\n\t ,;|])"[^"]*+(?:""[^"]*+)*+"?')
 
 
 def read_lines(path: Path, *, normalize: bool = True, has_cells: bool = False) -> Iterator[str]:
-    """Yield the lines of a UTF-8, UTF-16 or UTF-32 file, packed or not, without their endings, one at a time.
+    """Yield the lines of a text file, packed or not, without their endings, one at a time.
 
     `normalize` composes accents, so that the same text is the same string however it was typed.
     Turn it off for files that hold paths, which must match the disk to the byte.
@@ -37,7 +46,7 @@ def lines_or_errors(path: Path, *, normalize: bool = True, has_cells: bool = Fal
     head, number = head_of(path, HEAD), 0
     if kind_of(head) == LFS_POINTER:
         raise UserError(f"{path} is {LFS_POINTER}, not the file itself; fetch that with 'git lfs pull'")
-    encoding, ending = _form(head, has_cells)
+    encoding, ending = _form(path, has_cells)
     with unpacked(path) as file, io.TextIOWrapper(file, encoding, "surrogateescape", ending) as lines:
         try:
             for number, line in enumerate(lines, 1):
@@ -45,6 +54,9 @@ def lines_or_errors(path: Path, *, normalize: bool = True, has_cells: bool = Fal
                     _check_kind(path, head)
                     yield _not_text(f"{path}, line {number}: column {found.start() + 1}", encoding)
                     continue
+                if encoding == _WINDOWS and not policy.current().encoding and _NOT_WESTERN.search(line):
+                    _check_kind(path, head)
+                    raise _not_text(f"{path}, line {number}: it", f"UTF-8 or {encoding}")
                 # Files that were joined with `cat` have a byte-order mark at the start of each part.
                 line = line.rstrip("\r\n").removeprefix("\ufeff").replace("\r", " ")
                 yield unicodedata.normalize("NFC", line) if normalize else line
@@ -55,7 +67,7 @@ def lines_or_errors(path: Path, *, normalize: bool = True, has_cells: bool = Fal
 
 def first_lines(path: Path, count: int, size: int = 1 << 20, *, has_cells: bool = False) -> list[str]:
     """Return up to `count` lines or `size` characters, for a look at the layout. Damage is not reported."""
-    (encoding, ending), found = _form(head_of(path, HEAD), has_cells), list[str]()
+    (encoding, ending), found = _form(path, has_cells), list[str]()
     with streamed(path) as file, io.TextIOWrapper(file, encoding, "replace", ending) as lines:
         while len(found) < count and (line := lines.readline(size)):
             found.append(line.rstrip("\r\n").removeprefix("\ufeff").replace("\r", " "))
@@ -68,13 +80,22 @@ def read_text(path: Path, *, normalize: bool = True) -> str:
     return "".join(f"{line}\n" for line in read_lines(path, normalize=normalize))
 
 
-def _form(head: bytes, has_cells: bool) -> tuple[str, str | None]:
+def _form(path: Path, has_cells: bool) -> tuple[str, str | None]:
     """Return the `encoding` and the `newline` for `open`."""
-    # Repeated, because chardet passes over a sample of a few bytes.
-    sample = head * 16 if len(head) < 64 else head
-    guess = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    sample, reading = head_of(path, _SAMPLE), policy.current()
+    # Repeated, because chardet passes over a sample of a few bytes. Plain ASCII has no match.
+    guess = chardet.detect(
+        sample * 16 if len(sample) < 64 else sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
+    )
     encoding = (guess["encoding"] or "utf-8").upper().removesuffix("-SIG")
-    text = head.decode(encoding, "replace")
+    if reading.encoding and not sample.startswith(_MARKS):
+        encoding = reading.encoding.upper()
+    try:
+        text = sample[:HEAD].decode(encoding, "replace")
+    except (LookupError, UnicodeError):
+        raise UserError(f"--encoding={reading.encoding} is no encoding; give one such as cp1251 or latin-1") from None
+    if encoding != "UTF-8" and not sample.isascii():
+        reading.encodings[path.name] = encoding
     ends_in_cr = _mostly_ends_in_cr(text) or (has_cells and _mostly_ends_in_cr(_QUOTED_CELL.sub('""', text)))
     return encoding, None if ends_in_cr else "\n"
 
@@ -90,4 +111,4 @@ def _check_kind(path: Path, head: bytes) -> None:
 
 
 def _not_text(place: str, encoding: str) -> UserError:
-    return UserError(f"{place} is not {encoding} text; save the file as UTF-8")
+    return UserError(f"{place} is not {encoding} text; save the file as UTF-8, or name its encoding with --encoding")

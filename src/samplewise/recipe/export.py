@@ -24,6 +24,8 @@ class Export:
     """The axes whose size may vary, as in {"tokens": {0: "batch", 1: "time"}}. Axes of one name have one size."""
     documents: Mapping[str, str] = field(default_factory=dict)
     """Text files to write beside the model, by name: its labels, or its vocabulary."""
+    instructions: str = ""
+    """How to prepare the inputs and read the outputs, in Markdown. It is written to `usage.md`, below their shapes."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):

@@ -16,6 +16,7 @@ import numpy as np
 
 from samplewise import digests
 from samplewise.errors import UserError, warn
+from samplewise.recipe.intervals import interval
 
 Split = Literal["train", "validation", "test"]
 Names = Sequence[Any] | np.ndarray
@@ -72,7 +73,7 @@ class HoldOut:
         """
         _check_shares(validation, test)
         names = [None if each is None else _texts(each) for each in (groups, labels)]
-        rule = cls(digests.digest(keys, *map(_hashed, names)), validation, test)
+        rule = cls(_digest(keys, groups, labels), validation, test)
         units = _units(keys, names[0])
         if validation or test:
             rule = replace(rule, moved=_mended(rule, units, names[1], groups is not None, source))
@@ -103,6 +104,25 @@ class HoldOut:
             places[(places == _TEST) & np.isin(keys, keys[places == _VALIDATION])] = _NOWHERE
         return {split: np.flatnonzero(places == place) for place, split in enumerate(SPLITS)}
 
+    def is_cut_from(self, keys: np.ndarray, groups: Names | None = None, labels: Names | None = None) -> bool:
+        """Say whether these are the very examples that `cut` was given, in the same order."""
+        return self.digest == _digest(keys, groups, labels)
+
+    def trained_among(self, keys: np.ndarray) -> int:
+        """Count the examples that are known to have been trained on. The rule knows up to 128."""
+        return int(np.isin(self._sampled(), _swapped(keys)).sum())
+
+    def check_unseen(self, keys: np.ndarray, source: object) -> None:
+        """Refuse to score examples of which clearly more than a tenth were trained on."""
+        sample, found, lowest = self._sampled(), self.trained_among(keys), _lowest(keys, most=None)
+        comparable = len(lowest) if len(sample) < _SAMPLED else int((lowest <= sample[-1]).sum())
+        least = interval("share", np.arange(comparable) < found).get("share_low", 0)
+        if least > _SLIGHT_OVERLAP or found == len(sample):
+            raise UserError(
+                f"about {found / comparable:.0%} of {source} was trained on, so its score would be too good; "
+                "give --data the examples that are new"
+            )
+
     def rows_to_score(
         self, keys: np.ndarray, groups: Names | None = None, *, split: Split, is_given: bool, source: object
     ) -> np.ndarray:
@@ -111,12 +131,12 @@ class HoldOut:
         The training data give their `split`, also after examples were added. Other data are scored whole, but only if
         they were asked for: an edited example has a new key, so it could not be told from one that was held out.
         """
-        sample, lowest = np.frombuffer(bytes.fromhex(self.sample), ">u8"), _lowest(keys, most=None)
-        found = int(np.isin(sample, lowest).sum())
-        if found == len(sample):
-            if not len(rows := self.rows(keys, groups)[split]):
-                raise UserError(f"the run has no {split} split of {source}; give other data to score with --data")
-            return rows
+        rows = self.rows(keys, groups)
+        # Examples whose groups were renamed are all still there, but in other splits.
+        if self.trained_among(keys[rows["train"]]) == len(self._sampled()):
+            if not len(rows[split]):
+                raise UserError(f"{source} has no {split} split in this run; give other data to score with --data")
+            return rows[split]
         if not is_given:
             raise UserError(
                 f"{source} has changed since training, so its {split} split is lost; "
@@ -124,14 +144,12 @@ class HoldOut:
             )
         if split != "test":
             raise UserError(f"{source} is not what the run was trained on, and has no splits; leave out --split")
-        comparable = len(lowest) if len(sample) < _SAMPLED else int((lowest <= sample[-1]).sum())
-        if found > _SLIGHT_OVERLAP * comparable:
-            raise UserError(
-                f"about {found / comparable:.0%} of {source} was trained on, so its score would be too good; "
-                "give --data the examples that are new, or all of the training data"
-            )
+        self.check_unseen(keys, source)
         warn(f"{source} is not the training data, and has no test split, so all {len(keys):,} examples are scored")
         return np.arange(len(keys))
+
+    def _sampled(self) -> np.ndarray:
+        return np.frombuffer(bytes.fromhex(self.sample), ">u8")
 
     def _places(self, units: np.ndarray) -> np.ndarray:
         position = _position(units)
@@ -195,8 +213,8 @@ def _texts(names: Names) -> list[str]:
     return ["" if name is None else str(name) for name in (names.tolist() if isinstance(names, np.ndarray) else names)]
 
 
-def _hashed(names: list[str] | None) -> str | None:
-    return None if names is None else "\0".join(names)
+def _digest(keys: np.ndarray, *names: Names | None) -> str:
+    return digests.digest(keys, *(None if each is None else "\0".join(_texts(each)) for each in names))
 
 
 def _units(keys: np.ndarray, groups: list[str] | None) -> np.ndarray:
@@ -215,5 +233,9 @@ def _position(keys: np.ndarray) -> np.ndarray:
 
 def _lowest(keys: np.ndarray, most: int | None = _SAMPLED) -> np.ndarray:
     """Return the lowest distinct keys after swapping their halves, which makes the choice independent of the split."""
-    swapped = np.sort(keys << np.uint64(32) | keys >> np.uint64(32))
+    swapped = np.sort(_swapped(keys))
     return np.asarray(swapped[np.concatenate([[True], swapped[1:] != swapped[:-1]])[: len(swapped)]][:most])
+
+
+def _swapped(keys: np.ndarray) -> np.ndarray:
+    return np.asarray(keys << np.uint64(32) | keys >> np.uint64(32))

@@ -12,13 +12,19 @@ _STUDENT = (12.706, 4.303, 3.182, 2.776)
 
 
 def interval(
-    name: str, totals: Any, counts: Any = None, *, groups: Sequence[Any] | np.ndarray | None = None
+    name: str,
+    totals: Any,
+    counts: Any = None,
+    *,
+    groups: Sequence[Any] | np.ndarray | None = None,
+    most: float = math.inf,
 ) -> dict[str, float]:
     """Return `NAME_low` and `NAME_high`: a 95% interval for the score `sum(totals) / sum(counts)`.
 
     `totals` has a value for each example, such as its loss, or whether it is right. `counts` is 1 for each, or else
     such a thing as its number of words. Examples of one of the `groups` err together, so they count as one draw.
-    Booleans get Wilson's interval, which stays wide when all of a few examples are right, and the rest get Student's.
+    Booleans get Wilson's interval, which stays wide when all of a few examples are right, and the rest get Student's,
+    which ends at the `most` that the score can be.
 
     >>> {name: round(value, 2) for name, value in interval("accuracy", [True] * 10).items()}
     {'accuracy_low': 0.72, 'accuracy_high': 1.0}
@@ -44,7 +50,7 @@ def interval(
         low, high = _wilson(score, min(size, examples))
     else:
         reach = _student(draws - 1) * math.sqrt(variance)
-        low, high = score - reach if is_signed else max(0, score - reach), score + reach
+        low, high = score - reach if is_signed else max(0, score - reach), min(most, score + reach)
     return {f"{name}_low": float(low), f"{name}_high": float(high)}
 
 

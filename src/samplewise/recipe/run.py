@@ -12,6 +12,7 @@ from torch import nn
 
 from samplewise.clock import Span
 from samplewise.data.batches import Batches, resized
+from samplewise.digests import digest
 from samplewise.engine.evaluation.scoring import call_model
 from samplewise.engine.trainer import Trainer
 from samplewise.engine.update.phase import Learners, Phase
@@ -22,7 +23,7 @@ from samplewise.parallel.ordered import Ordered
 from samplewise.parallel.process import current_workers, setup
 from samplewise.recipe import facts as stored_facts
 from samplewise.recipe.settings import Settings
-from samplewise.runs.reading import load_weights
+from samplewise.runs.reading import find_weights, load_weights
 from samplewise.runs.remote.download import local_copy
 from samplewise.runs.remote.urls import as_url
 from samplewise.runs.weights import listing
@@ -139,6 +140,7 @@ class Run(Generic[S]):
             learner = _ordered(learner, options.get("phases", ()))
         if settings.shard:
             options.setdefault("shard", True)
+        self._remember_origin()
         trainer = self._build_trainer(
             model,
             objective,
@@ -199,6 +201,26 @@ class Run(Generic[S]):
         self._used |= {*_SIZES}
         size, micro_size = (getattr(self.settings, name) if name in self.given else None for name in _SIZES)
         return resized(data, size, micro_size)
+
+    def _remember_origin(self) -> None:
+        """A resumed run never loads the weights of `--init-from`, so other ones must not pass in silence."""
+        origin, resumes = self.settings.init_from, isinstance(self.facts, stored_facts.Facts)
+        if origin is None or (resumes and ("init_from" not in self.given or not origin.exists())):
+            return
+
+        def weights_digest() -> str:
+            try:
+                weights = find_weights(origin).weights
+            except UserError:  # a recipe may load other files itself, such as adapters; else loading reports it
+                return digest(origin) if origin.exists() else ""
+            return digest({name: each for name, each in weights.items() if torch.is_tensor(each)})
+
+        found = self.workers.from_leader(weights_digest)
+        if self.facts.setdefault("initial_weights", found) != found:
+            raise UserError(
+                f"{self.folder} started from other weights than {origin} holds; "
+                "leave out --init-from to go on with it, or choose another folder with --run"
+            )
 
     def _warn_of_other_names(self, origin: Path) -> None:
         """Tables for as many other classes or words have the same shape, so their weights load without a word."""

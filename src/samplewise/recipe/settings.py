@@ -30,6 +30,13 @@ class Settings(Flags):
     """A recipe's own settings that may differ when a run is resumed or evaluated. Paths always may."""
     inherited: ClassVar[tuple[str, ...]] = ()
     """The settings whose defaults are those of the run that `--init-from` names, such as its model's."""
+    outputs: ClassVar[tuple[str, ...]] = ()
+    """Settings that name a file to write. They hold for one command, and are never taken from a run folder."""
+    caches: ClassVar[tuple[str, ...]] = ()
+    """Settings that name a folder to fill. A run folder's value counts only if this user has given it before."""
+    needs_trust: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """Settings that name code to run or a file to pass on, each with the commands that do so.
+    Those refuse a run folder's value, unless this user has given it before."""
 
     data: Path | None = None
     """The data set: a file or a folder."""
@@ -105,6 +112,8 @@ class _Reading:
     """Skip the files or rows that cannot be used, and count them. Without this flag, an error lists them."""
     raise_limits: float = field(default=1.0, metadata=MAY_CHANGE)
     """Multiply the limits on an input's unpacked size, pixels and nesting by this, for files that you trust."""
+    encoding: str | None = field(default=None, metadata=MAY_CHANGE)
+    """The encoding of the text files, such as cp1251 or shift_jis. By default Unicode, or else Windows-1252."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,7 @@ from samplewise.runs.remote.upload import Uploader
 from samplewise.runs.weights import pack, write_file, write_in_pieces
 
 _SIGNS_OF_A_RUN = ("metrics.jsonl", SUMMARY)
+_CHANGED_IN_PLACE = ("metrics.jsonl", "tensorboard", "pictures", files.LOCK)
 
 
 class RunFolder:
@@ -54,6 +55,7 @@ class RunFolder:
         foreign = [each for each in _SIGNS_OF_A_RUN if (self.path / each).exists()]
         if foreign and not (self.path / files.LOCK).exists() and not self.checkpoints.names():
             raise _foreign(self.path / foreign[0])
+        self._check_links()
         if os.access(self.path, os.W_OK):
             self._lock()
         try:
@@ -140,6 +142,13 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any]:
         return read_summary(self.path)
+
+    def _check_links(self) -> None:
+        """Training cuts, appends to and deletes these files, so a link among them would do that to another's."""
+        for name in _CHANGED_IN_PLACE:
+            for path in (self.path / name, *self.path.glob(f"{name}/*")):
+                if path.is_symlink():
+                    raise UserError(f"{path} is a link, and training would change what it leads to; remove the link")
 
     def _refresh(self, store: Store) -> None:
         listing = download.refresh(store)

@@ -30,7 +30,7 @@ def write_matches(folder, clips=8):
             tracks = []
             (folder / f"videos/{match}/{key}").mkdir(parents=True)
             for frame in (key - 1, key, key + 1):
-                picture = Image.new("RGB", (128, 96), "grey")
+                picture = Image.new("RGB", (128, 96), (120 + 2 * match,) * 3)
                 for player, box in enumerate([(10, 40, 30, 80), (80, 45, 100, 85)]):
                     ImageDraw.Draw(picture).rectangle(box, fill=colour)
                     tracks.append([player, *box, frame, 0, 0, 0, action])

@@ -4,6 +4,7 @@ from tests.formats.test_video_files import write_video
 
 STEPS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
 SMALL = ("--frames", 6, "--image-size", 32, 32, "--channels", 8, 16, "--batch", 8, "--clips", 2)
+SMALL += ("--group-by", "file")
 
 
 def drifting(direction, random, length=10):

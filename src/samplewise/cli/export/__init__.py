@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from samplewise.cli.export.exporters import EXPORTERS
+from samplewise.cli.export.folders import put_in_place
 from samplewise.cli.export.trials import TOLERANCE, Trial, difference, output_shapes, reason, run_trials
 from samplewise.errors import RunError, UserError, require
 from samplewise.recipe.export import Export
@@ -19,7 +20,7 @@ Shapes = Mapping[str, Sequence[int | str]]
 def write_export(export: Export, out: Path) -> list[Path]:
     """Write the model and its documents, and return their paths. `out` is a folder, or the name of the ONNX file."""
     onnx, runtime = require("onnx", extra="export"), require("onnxruntime", extra="export")
-    target, documents = _places(export, out)
+    target, prefix = _place(out)
     export.model.cpu().eval()
     trials = run_trials(export)
     shapes = output_shapes(trials) | {
@@ -40,17 +41,20 @@ def write_export(export: Export, out: Path) -> list[Path]:
             except Exception as error:  # the exporters raise errors of every kind
                 failures.append(f"\n  with {name}: {reason(error)}")
                 continue
-            print(_describe(session, trials, shapes, worst), file=sys.stderr)
-            for path, text in documents.items():
-                Path(scratch, path.name).write_bytes(text.encode())
-            target.parent.mkdir(parents=True, exist_ok=True)
+            signature = _signature(session, trials[0], shapes)
+            print(signature, _agreement(trials, worst), sep="\n", file=sys.stderr)
+            usage = f"# {target.name}\n\n```text\n{signature}\n```\n\n{export.instructions.strip()}\n"
+            documents = {"usage.md": usage} if export.instructions else {}
+            for document, text in (documents | dict(export.documents)).items():
+                Path(scratch, prefix + document).write_bytes(text.encode())
             # Beyond 2 GB, the weights are in files of their own.
             files = sorted(Path(scratch).iterdir(), key=lambda file: (file != draft, file))
-            return [file.replace(target.with_name(file.name)) for file in files]
+            return put_in_place({target.with_name(file.name): file for file in files})
     raise RunError(f"the model cannot be exported, and nothing was written{''.join(failures)}")
 
 
-def _places(export: Export, out: Path) -> tuple[Path, dict[Path, str]]:
+def _place(out: Path) -> tuple[Path, str]:
+    """Return the model's path, and what the names of its documents begin with."""
     if out.suffix.lower() == ".onnx" and not out.is_dir():
         target, prefix = out, f"{out.stem}."
     else:
@@ -58,13 +62,7 @@ def _places(export: Export, out: Path) -> tuple[Path, dict[Path, str]]:
     for folder in target.parents:
         if folder.is_file():
             raise UserError(f"{folder} is a file; give --out a folder, or a name that ends in .onnx")
-    documents = {target.with_name(prefix + name): text for name, text in export.documents.items()}
-    for path, text in documents.items():
-        if path.exists() and not target.exists() and path.read_bytes() != text.encode():
-            raise UserError(
-                f"{path} was not written by an export, and would be replaced; choose another place with --out"
-            )
-    return target, documents
+    return target, prefix
 
 
 def _declare(onnx: Any, path: Path, shapes: Shapes) -> None:
@@ -74,7 +72,20 @@ def _declare(onnx: Any, path: Path, shapes: Shapes) -> None:
         kind = value.type.tensor_type.elem_type
         value.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, shapes[value.name]))
     del model.graph.value_info[:]
+    _strip_notes(model)
     onnx.save(model, path)
+
+
+def _strip_notes(message: Any) -> None:
+    """The exporters note each operation's stack trace, which holds the paths of this machine."""
+    for field in message.DESCRIPTOR.fields:
+        if field.name in ("doc_string", "metadata_props"):
+            message.ClearField(field.name)
+        elif field.name in ("graph", "g") and message.HasField(field.name):
+            _strip_notes(getattr(message, field.name))
+        elif field.message_type and field.name in ("functions", "node", "attribute", "graphs", "input", "output"):
+            for each in getattr(message, field.name):
+                _strip_notes(each)
 
 
 def _open(runtime: Any, path: Path) -> Any:
@@ -100,8 +111,8 @@ def _verify(session: Any, trial: Trial) -> float:
     return worst
 
 
-def _describe(session: Any, trials: list[Trial], shapes: Shapes, worst: float) -> str:
-    example, used = trials[0], {each.name for each in session.get_inputs()}
+def _signature(session: Any, example: Trial, shapes: Shapes) -> str:
+    used = {each.name for each in session.get_inputs()}
     tensors = example.inputs | example.outputs
     width = max(map(len, tensors))
     lines = [
@@ -110,7 +121,11 @@ def _describe(session: Any, trials: list[Trial], shapes: Shapes, worst: float) -
         for name, tensor in tensors.items()
         if name in used or name in example.outputs
     ]
+    return "\n".join(lines)
+
+
+def _agreement(trials: list[Trial], worst: float) -> str:
     sizes = "; ".join(
-        f"{axis} {', '.join(map(str, sorted({trial.sizes[axis] for trial in trials})))}" for axis in example.sizes
+        f"{axis} {', '.join(map(str, sorted({trial.sizes[axis] for trial in trials})))}" for axis in trials[0].sizes
     )
-    return "\n".join([*lines, f"onnxruntime agrees with PyTorch to {worst:.1e} at {sizes or 'the example'}"])
+    return f"onnxruntime agrees with PyTorch to {worst:.1e} at {sizes or 'the example'}"

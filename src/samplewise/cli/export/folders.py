@@ -1,13 +1,13 @@
 """An export that is a folder of the recipe's own files."""
 
+import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from samplewise.errors import UserError
+from samplewise.formats.outputs import claim
 from samplewise.recipe.export import ExportFolder
-
-# A pretrained model's folder looks just like an export of it, and must not be replaced by mistake.
-_MARK = ".samplewise-export"
 
 
 def write_folder(export: ExportFolder, out: Path) -> list[Path]:
@@ -18,13 +18,18 @@ def write_folder(export: ExportFolder, out: Path) -> list[Path]:
     with tempfile.TemporaryDirectory(prefix=".export-", dir=nearest) as scratch:
         export.write(Path(scratch))
         drafts = {out / file.relative_to(scratch): file for file in sorted(Path(scratch).rglob("*")) if file.is_file()}
-        if not (out / _MARK).exists() and (taken := [path for path in drafts if path.exists()]):
-            raise UserError(
-                f"{taken[0]} was not written by an export, and would be replaced; choose another place with --out"
-            )
-        out.mkdir(parents=True, exist_ok=True)
-        (out / _MARK).touch()
-        for path, draft in drafts.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.replace(path)
+        return put_in_place(drafts)
+
+
+def put_in_place(drafts: Mapping[Path, Path]) -> list[Path]:
+    """Move each draft to its path, unless any would replace a file of the user's."""
+    for path, draft in drafts.items():
+        claim(path, content=draft)
+    for path, draft in drafts.items():
+        # safetensors closes its files to other users. A new file shows what the umask allows.
+        with tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
+            (probe := Path(scratch, "new")).touch()
+            shutil.copymode(probe, draft)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.replace(path)
     return list(drafts)

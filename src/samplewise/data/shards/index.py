@@ -1,7 +1,6 @@
 """A shard's blocks: found once, and kept in the user's cache folder."""
 
 import hashlib
-import os
 import re
 import zlib
 from contextlib import ExitStack, suppress
@@ -18,6 +17,7 @@ from samplewise.data.shards.blocks import Block, Changed, compression_of
 from samplewise.data.shards.jsonl import JSONL
 from samplewise.data.shards.tar import TAR
 from samplewise.errors import RunError, UserError, warn
+from samplewise.home import cache_folder
 
 FORMATS = {"parquet": PARQUET, "arrow file": ARROW_FILE, "arrow stream": ARROW_STREAM, "jsonl": JSONL, "tar": TAR}
 _BY_SUFFIX = {"parquet": "parquet", "pq": "parquet", "arrow": "arrow", "arrows": "arrow", "feather": "arrow"}
@@ -102,7 +102,7 @@ def _format_of(file: File) -> str:
 
 
 def _cache_path(file: File) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samplewise", "shards")
+    folder = cache_folder("shards")
     return folder / f"{hashlib.sha256(ascii((str(file), file.size, file.stamp)).encode()).hexdigest()[:32]}.npz"
 
 

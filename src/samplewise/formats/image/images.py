@@ -1,5 +1,6 @@
 """Picture files, as arrays of shape [channels, height, width]."""
 
+import math
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import numpy as np
 from samplewise.errors import UserError, require
 from samplewise.formats.kinds import kind_of
 from samplewise.formats.limits import check_pixels
+from samplewise.formats.outputs import claim
 from samplewise.formats.paths import check_suffix
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm"}
@@ -33,6 +35,8 @@ def read_image(
     # Its own limit would stand in the way of --raise-limits.
     its_limit, pillow.MAX_IMAGE_PIXELS = pillow.MAX_IMAGE_PIXELS, None
     try:
+        if (planes := _many_channels(path)) is not None:
+            return _fitted_channels(planes, path, channels, size, pixel_type)
         with pillow.open(path, formats=_FORMATS) as opened:
             check_pixels(path, opened.width * opened.height)
             if pixel_type != "uint8" and (deep := _deep_pixels(opened, path)) is not None:
@@ -47,6 +51,10 @@ def read_image(
         raise UserError(f"{path} cannot be read as a picture ({seen}); replace or remove it") from error
     finally:
         pillow.MAX_IMAGE_PIXELS = its_limit
+    if channels not in (None, 1, 3):
+        raise UserError(
+            f"{path} is a grey or RGB picture, and the run takes {channels} channels; give a TIFF of as many"
+        )
     pixels = pixels[:1] if channels is None and (pixels == pixels[:1]).all() else pixels
     return pixels if pixel_type is None else as_type(pixels, pixel_type, path)
 
@@ -63,9 +71,48 @@ def as_type(pixels: np.ndarray, pixel_type: str, path: Path) -> np.ndarray:
 def write_image(path: Path, pixels: np.ndarray) -> None:
     """Write uint8 pixels of shape [1 or 3, height, width], in the format that the suffix names."""
     check_suffix(path, sorted(SUFFIXES, key=lambda suffix: (suffix != ".png", suffix)), "a picture")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    claim(path).parent.mkdir(parents=True, exist_ok=True)
     channels_last = pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)
     require("PIL.Image", extra="image").fromarray(channels_last).save(path)
+
+
+def _many_channels(path: Path) -> np.ndarray | None:
+    """Return the planes of a TIFF of which Pillow would keep only some: its pages, or bands besides the colours."""
+    with path.open("rb") as file:
+        if file.read(4) not in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"):
+            return None
+    tifffile = require("tifffile", extra="image")
+    try:
+        with tifffile.TiffFile(path) as tiff:
+            series, page = tiff.series[0], tiff.pages[0]
+            stacked = {axis: size for axis, size in zip(series.axes, series.shape, strict=True) if axis not in "YXS"}
+            is_stack = math.prod(stacked.values()) > 1
+            # Kinds 1 and 2 are transparency. Any other extra sample is a band, such as near infrared.
+            if not is_stack and all(kind in (1, 2) for kind in page.extrasamples) and len(page.extrasamples) < 2:
+                return None
+            if any(axis in "ZT" and size > 1 for axis, size in stacked.items()):
+                raise UserError(f"{path} is a stack with the axes {series.axes}; save one plane or a projection of it")
+            check_pixels(path, math.prod(series.shape))
+            values = np.moveaxis(series.asarray(), [series.axes.index(axis) for axis in "YX"], [-2, -1])
+    except UserError:
+        raise
+    except Exception as error:  # its parsers and codecs raise errors of every kind
+        raise ValueError(error) from error
+    if not np.isfinite(values).all():
+        raise UserError(f"{path} holds NaN or infinity; remove or repair it")
+    planes: np.ndarray = values.reshape(-1, *values.shape[-2:])
+    return planes if planes.dtype.name in WHITE else planes.astype(np.float32)
+
+
+def _fitted_channels(
+    planes: np.ndarray, path: Path, channels: int | None, size: tuple[int, int] | None, pixel_type: PixelType | None
+) -> np.ndarray:
+    if channels not in (None, len(planes)):
+        raise UserError(f"{path} has {len(planes)} channels, and the run takes {channels}; give pictures like its own")
+    pixels = _fitted_deep(planes, None, size)
+    if pixel_type == "uint8" and pixels.dtype == np.uint16:
+        return np.asarray((pixels / 257).round(), np.uint8)
+    return pixels if pixel_type is None else as_type(pixels, pixel_type, path)
 
 
 def _upright(picture: Any) -> Any:
@@ -127,5 +174,5 @@ def _fitted_deep(planes: np.ndarray, channels: int | None, size: tuple[int, int]
     pillow = require("PIL.Image", extra="image")
     mixed = np.tensordot(_LUMA, planes, 1)[None] if channels == 1 and len(planes) == 3 else planes
     resized = np.stack([_resized(pillow.fromarray(plane.astype(np.float32)), size) for plane in mixed])
-    resized = resized.round() if planes.dtype == np.uint16 else resized
+    resized = resized.round() if planes.dtype.kind == "u" else resized
     return resized.astype(planes.dtype).repeat(channels // len(resized) if channels else 1, axis=0)

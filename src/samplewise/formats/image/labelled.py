@@ -1,12 +1,12 @@
 """Images with their labels, in memory or mapped from a file."""
 
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from samplewise import digests
 from samplewise.formats.arrays import in_blocks
 from samplewise.formats.image.images import WHITE
 
@@ -26,6 +26,10 @@ class LabelledImages:
     """The file or folder that they come from."""
     picture_type: str | None = None
     """The type that picture files were read in. Arrays have none."""
+    file_keys: np.ndarray | None = None
+    """For each image of the stack, the hash of its file if that is lossy, and else 0."""
+    all_groups: np.ndarray | None = None
+    """For each image of the stack, its group."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -53,7 +57,7 @@ class LabelledImages:
     @cached_property
     def range(self) -> tuple[float, float]:
         """The darkest and the brightest value."""
-        lows, highs = zip(*((block.min(), block.max()) for block in self._blocks()), strict=True)
+        lows, highs = zip(*((block.min(), block.max()) for block in self.blocks()), strict=True)
         return min(lows).item(), max(highs).item()
 
     def full_scale(self) -> int | None:
@@ -63,22 +67,15 @@ class LabelledImages:
         low, high = self.range
         return None if low < 0 else 1 if high <= 1 else 255 if 32 < high <= 255 else None
 
-    def fingerprint(self) -> int:
-        """Tell this set from another by its labels and brightness, since picture decoders differ in the last bit."""
-        sample = self[:: max(1, len(self) // 1000)]
-        brightness = sum(block.sum(dtype=np.float64) for block in sample._blocks()) / (len(sample) * self.stack[0].size)
-        return zlib.crc32("\n".join([*self.labels.tolist(), f"{brightness:.3g}"]).encode(errors="backslashreplace"))
+    def keys(self) -> np.ndarray:
+        """Hash each image: by its pixels, or by its file where decoders differ in the last bit."""
+        by_pixels = np.concatenate([np.empty(0, np.uint64), *map(digests.keys, self.blocks())])
+        return by_pixels if self.file_keys is None else np.where(own := self.file_keys[self.rows], own, by_pixels)
 
-    def split_off(self, share: float) -> tuple["LabelledImages", "LabelledImages"]:
-        """Return the rest, and a fixed `share` of each class that depends on no seed."""
-        held = np.zeros(len(self), dtype=bool)
-        for name in np.unique(self.labels):
-            rows = np.flatnonzero(self.labels == name)
-            count = min(len(rows) - 1, max(1, round(share * len(rows))))
-            held[np.random.RandomState(0).permutation(rows)[:count]] = True
-        return self[~held], self[held]
+    def groups(self) -> np.ndarray:
+        return np.full(len(self), "") if self.all_groups is None else self.all_groups[self.rows]
 
-    def _blocks(self) -> Iterator[np.ndarray]:
+    def blocks(self) -> Iterator[np.ndarray]:
         return map(self._converted, in_blocks(self.stack, self.rows))
 
     def _converted(self, pixels: np.ndarray) -> np.ndarray:

@@ -3,47 +3,90 @@
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from samplewise.errors import UserError, warn
-from samplewise.formats import paths
+from samplewise.formats import paths, policy
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.image.images import SUFFIXES
 from samplewise.formats.packed import plain_name, plain_suffix
 from samplewise.formats.summary import listed, note
 from samplewise.formats.tables import rows
-from samplewise.formats.tables.cells import is_missing, usual_spellings
+from samplewise.formats.tables.cells import Cells, cell_in, is_missing, plain
 from samplewise.formats.tables.records import part_in, read_records
 
 _COLUMNS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "image", "imagename", "img", "imageid", "id"),
     "label": ("label", "class", "category", "labels", "classname", "target"),
     "split": ("split", "subset"),
+    "group": (),
 }
+BY_FOLDER = "folder"
+"""For --group-by: the folder that a picture lies in."""
 _LISTS = ("labels", "metadata", "annotations")
 _NO_CLASSES = ("images", "imgs", "img", "pictures", "photos", "data")
 
 
+class Picture(NamedTuple):
+    file: Path
+    label: str
+    group: str = ""
+
+
 class Listing(NamedTuple):
     origin: str
-    pictures: list[tuple[Path, str]]
-    """Each file, with its label."""
+    pictures: list[Picture]
 
 
 def list_pictures(source: Path, labelled: bool, bad: BadItems) -> dict[str, Listing]:
     """Return the pictures of each part. Unless `labelled`, they may lack labels, and a folder's tables are not read."""
     if source.is_file():
         return _from_tables([source], labelled, bad)
-    if not labelled:
+    chosen = policy.current().columns
+    wants_table = chosen.get("group", BY_FOLDER) != BY_FOLDER or "label" in chosen
+    if not labelled and not wants_table:
         return _from_folders(source, labelled, bad)
     tables = [file for file in paths.entries(source) if _names_labels(file)]
-    if tables and not _has_classes(source):
+    if tables and (wants_table or not _has_classes(source)):
         return _from_tables(tables, labelled, bad)
-    if tables:
-        note(f"{source}: the folders give the labels; to use {tables[0].name} instead, give it as --data")
-    return _from_folders(source, labelled, bad)
+    parts = _from_folders(source, labelled, bad)
+    by_folder = {file.resolve(): label for listing in parts.values() for file, label, _ in listing.pictures}
+    for table in (file for file in paths.entries(source) if plain_suffix(file) in rows.SUFFIXES and file.is_file()):
+        listed_labels = _labels_in(table)
+        if differing := [file for file, label in listed_labels.items() if by_folder.get(file, label) != label]:
+            if table in tables and by_folder.keys() <= {file for each in tables for file in _labels_in(each)}:
+                return _from_tables(tables, labelled, bad)
+            raise UserError(
+                f"{table} labels {differing[0].name} {listed_labels[differing[0]]!r}, and its folder "
+                f"{by_folder[differing[0]]!r}; give the table as --data, or move it away to go by the folders"
+            )
+    return parts
+
+
+def _labels_in(table: Path) -> dict[Path, str]:
+    """Return what a table says of the pictures beside it, if it has a column that is named as labels are."""
+    finder, labels = _Finder(table.parent), {}
+    with suppress(UserError):
+        for place, _, values, cells in read_records(table, _COLUMNS, required=("path", "label"), bad=BadItems("rows")):
+            # Sizes or dates are no labels, and neither are earlier predictions.
+            is_named = _names_labels(table) or any(plain(name) in _COLUMNS["label"] for name, _ in cells)
+            if not is_named or cell_in(cells, "probability"):
+                break
+            with suppress(UserError):
+                labels[finder.find(place, values["path"], None).resolve()] = _label(place, values["label"])
+    return labels
+
+
+def listed_pictures(table: Path, bad: BadItems) -> Iterator[tuple[Path, Cells]]:
+    """Yield the file that each row names, with the row."""
+    finder = _Finder(table.parent)
+    for place, _, values, cells in read_records(table, _COLUMNS, required=["path"], unnamed=_unnamed(table), bad=bad):
+        with bad.catching():
+            yield finder.find(place, values["path"], None), cells
 
 
 def _from_folders(root: Path, labelled: bool, bad: BadItems) -> dict[str, Listing]:
@@ -55,7 +98,11 @@ def _from_folders(root: Path, labelled: bool, bad: BadItems) -> dict[str, Listin
     }
     if not named:
         _check_classes(root, labelled)
-        return {"train": Listing(root.name, _by_class(root, labelled))}
+        inside: dict[str, Listing] = {}
+        for picture in _by_class(root, labelled):  # the splits may lie within the classes, as in cat/test
+            part = paths.part_of_folders(picture.file, root / picture.file.relative_to(root).parts[0]) or "train"
+            inside.setdefault(part, Listing(root.name, [])).pictures.append(picture)
+        return inside
     if unread := [each.name for each in _subfolders(root) if each not in [folders[0] for folders in named.values()]]:
         note(f"{root}: the folders {listed(unread)} are not read, since others are named for the splits")
     parts: dict[str, Listing] = {}
@@ -74,7 +121,7 @@ def _from_folders(root: Path, labelled: bool, bad: BadItems) -> dict[str, Listin
 
 
 def _check_classes(root: Path, labelled: bool) -> None:
-    """Catch the layouts in which parts would pass for classes, or be mixed."""
+    """Catch the layouts in which parts would pass for classes."""
     folders = _subfolders(root) if labelled else []
     parts = {paths.part_named(each.name) for each in folders}
     if len(parts) > 1 and None not in parts:
@@ -82,19 +129,15 @@ def _check_classes(root: Path, labelled: bool) -> None:
             f"{root}: {listed(each.name for each in folders)} are splits, and their pictures have no labels; "
             "sort them into a folder per class, or list them in labels.csv with the columns path and label"
         )
-    if mixed := [each for each in folders if len(paths.part_folders(each)) > 1]:
-        warn(
-            f"{mixed[0]} is read as one class, with all its splits mixed; "
-            "to keep them apart, put the split folders above the class folders, as in train/cat"
-        )
 
 
-def _by_class(root: Path, labelled: bool) -> list[tuple[Path, str]]:
+def _by_class(root: Path, labelled: bool) -> list[Picture]:
     pictures, others = [], []
     for entry in paths.entries(root):
         for file in paths.files_under(entry) if entry.is_dir() else [entry]:
             if (entry.is_dir() or not labelled) and _is_picture(file):
-                pictures.append((file, unicodedata.normalize("NFC", entry.name) if entry.is_dir() else ""))
+                label = unicodedata.normalize("NFC", entry.name) if entry.is_dir() else ""
+                pictures.append(Picture(file, label, _group(file, {})))
             elif (entry.is_dir() or _is_picture(file)) and file.name != f"{entry.name}_boxes.txt":
                 others.append(file)
     if not pictures:
@@ -107,13 +150,13 @@ def _by_class(root: Path, labelled: bool) -> list[tuple[Path, str]]:
     return pictures
 
 
-def _tiny_imagenet(annotations: Path, bad: BadItems) -> list[tuple[Path, str]]:
+def _tiny_imagenet(annotations: Path, bad: BadItems) -> list[Picture]:
     """Its rows have a picture's name, its class and a box, and no header."""
     table, finder, pictures = rows.open_table(annotations, normalize=False), _Finder(annotations.parent), []
     for line, cells in table:
         with bad.catching():
             label = _label(table.place(line), cells[1] if len(cells) > 1 else "")
-            pictures.append((finder.find(table.place(line), cells[0], None), label))
+            pictures.append(Picture(finder.find(table.place(line), cells[0], None), label))
     return pictures
 
 
@@ -130,23 +173,25 @@ def _from_tables(tables: list[Path], labelled: bool, bad: BadItems) -> dict[str,
                 raise
             note(f"there is no test split, since {error}")  # a competition's test list has no labels
             continue
-        for place, _, values in records:
+        for place, _, values, _ in records:
             with bad.catching():
                 part = part_in(place, values, own or "train")
                 label = _label(place, values["label"]) if labelled else ""
                 file = finder.find(place, values["path"], part)
+                if own is None and "split" not in values and not paths.part_named(label):
+                    part = paths.part_of_folders(file, table.parent) or part
                 if places.setdefault(file, place) != place:
                     raise UserError(f"{place}: {file.name} is also in {places[file]}; list each picture once")
-                parts.setdefault(part, Listing(table.name, [])).pictures.append((file, label))
+                parts.setdefault(part, Listing(table.name, [])).pictures.append(
+                    Picture(file, label, _group(file, values))
+                )
     if not parts and not bad.count:
         raise UserError(f"{tables[0]} lists no pictures; add a row for each, with its path and label")
-    usual = usual_spellings(label for listing in parts.values() for _, label in listing.pictures)
-    # No error, and no word about single letters: in a set of handwriting, A and a are two classes.
-    if odd := [f"{label!r} and {other!r}" for label, other in usual.items() if label != other and len(label) > 1]:
-        warn(
-            f"{tables[0]}: the labels {listed(odd, 5)} are read as different classes; if they are one, use one spelling"
-        )
     return parts
+
+
+def _group(file: Path, values: Mapping[str, str]) -> str:
+    return file.parent.name if policy.current().columns.get("group") == BY_FOLDER else values.get("group", "")
 
 
 def _unnamed(table: Path) -> tuple[str, ...]:

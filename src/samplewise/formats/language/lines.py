@@ -8,7 +8,7 @@ from typing import NamedTuple
 from samplewise.errors import UserError, suggest
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.summary import listed, note
-from samplewise.formats.tables.cells import Row
+from samplewise.formats.tables.cells import Cells, Row
 from samplewise.formats.tables.records import Header, find_header, records_below
 from samplewise.formats.tables.rows import Rows, format_of, is_table, open_table
 from samplewise.formats.text import lines_or_errors
@@ -22,6 +22,8 @@ class Line(NamedTuple):
     file: Path | str
     number: int
     text: str
+    cells: Cells = ()
+    """Its whole row, if it comes from a table."""
 
 
 def text_lines(
@@ -61,7 +63,7 @@ def all_lines(file: Path, bad: BadItems, column: str | None, names: Sequence[str
     for record in records_below(header, table, bad):
         empty += not record.values["text"]
         for text in re.split(r"\r\n|\r|\n", record.values["text"]):
-            yield Line(file, record.line, text)
+            yield Line(file, record.line, text, record.cells)
     if empty:
         note(f"{file}: there is no text in {empty:,} of its rows")
 

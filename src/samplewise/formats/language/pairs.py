@@ -19,7 +19,7 @@ from samplewise.formats.language.parts import sort_into_parts, texts_among
 from samplewise.formats.packed import plain_name, plain_suffix
 from samplewise.formats.summary import listed, note
 from samplewise.formats.tables import rows
-from samplewise.formats.tables.cells import Row
+from samplewise.formats.tables.cells import Row, named_cells
 from samplewise.formats.tables.records import Header, find_header
 from samplewise.formats.text import lines_or_errors
 
@@ -68,7 +68,8 @@ class Table(Holder):
             if problem := _fault(cells, places, len(header.row.cells), table.delimiter):
                 bad.add(f"{table.place(line)}: {problem}")
             else:
-                yield Line(self.file, line, cells[places[0]]), Line(self.file, line, cells[places[1]])
+                row = named_cells(header.row.cells, cells)
+                yield Line(self.file, line, cells[places[0]], row), Line(self.file, line, cells[places[1]])
         if is_empty:
             raise UserError(f"{self.file} has a header and no rows; fill it, or remove it")
 

@@ -33,10 +33,11 @@ def sort_into_parts(data: Path | None, choose: Callable[[list[Path]], list[Path]
         named = _parts_named_in(path.name)
         if files and len(named) > 1:
             raise UserError(f"{path} is named as both {' and '.join(named)} data; rename it")
-        if files:
-            (parts.setdefault(named[0], []) if named else unnamed).extend(files)
+        for file in files:
+            part = named[0] if named else paths.part_within(file.relative_to(data))
+            (parts.setdefault(part, []) if part else unnamed).append(file)
     if "train" in parts:
-        if unread := [file.name for file in unnamed if file.parent == data and file.suffix.lower() in _PLAIN]:
+        if unread := [file.name for file in unnamed if file.suffix.lower() in _PLAIN]:
             warn(
                 f"{data}: {listed(unread, 5)} are not named train, valid or test, and are not read; "
                 "to train on them, move them into a folder named train"

@@ -1,8 +1,6 @@
 """Lyrics: a text file per song, with a blank line between stanzas, and an optional list of what is known of each."""
 
-import math
 import unicodedata
-import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
@@ -25,7 +23,7 @@ MOST_CHARACTERS = 1000
 """In a line. Both limits bound the cost of comparing every line with every other."""
 
 _LIST = "songs.jsonl"
-_COLUMNS = {"lyrics": ("lyrics", "text"), "name": ("id", "title", "name", "song"), "split": ("split",)}
+_COLUMNS = {"text": ("lyrics", "text"), "group": (), "name": ("id", "title", "name", "song"), "split": ("split",)}
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\x1a"))
 
 
@@ -34,6 +32,7 @@ class Song(NamedTuple):
     """The file's path in its part, without the suffix."""
     text: str
     """With one blank line between stanzas, and none elsewhere."""
+    group: str = ""
 
     def lines(self) -> list[str]:
         return [line for line in self.text.split("\n") if line]
@@ -95,10 +94,11 @@ def _read_table(path: Path, bad: BadItems) -> dict[str, list[Song]]:
     if not is_table(path):
         raise UserError(f"{path} is a file; give the folder that holds a .txt file for each song, or a table of them")
     parts: dict[str, list[Song]] = defaultdict(list)
-    for place, line, values in read_records(path, _COLUMNS, required=["lyrics"], bad=bad):
+    for place, line, values, _ in read_records(path, _COLUMNS, required=["text"], bad=bad):
         with bad.catching():
-            part, text = part_in(place, values), unicodedata.normalize("NFC", values["lyrics"])
-            parts[part].append(_song_of(text.splitlines(), values.get("name") or f"row {line}", f"{place}: its song"))
+            part, text = part_in(place, values), unicodedata.normalize("NFC", values["text"])
+            song = _song_of(text.splitlines(), values.get("name") or f"row {line}", f"{place}: its song")
+            parts[part].append(song._replace(group=values.get("group", "")))
     return parts
 
 
@@ -113,7 +113,12 @@ def _read_folders(root: Path, bad: BadItems) -> dict[str, list[Song]]:
             raise UserError(f"{root} holds both {folders[part].name} and {entry.name}; merge them")
     if folders and others:
         warn(f"{root}: left out the folders {others}, which are not train, valid or test folders")
-    return {part: _songs_under(folder, bad) for part, folder in (folders or {"train": root}).items()}
+    if folders:
+        return {part: _songs_under(folder, bad) for part, folder in folders.items()}
+    parts: dict[str, list[Song]] = defaultdict(list)
+    for song in _songs_under(root, bad):  # the splits may lie deeper, as in rock/test
+        parts[paths.part_of_folders(Path(song.name), Path()) or "train"].append(song)
+    return parts
 
 
 def _songs_under(folder: Path, bad: BadItems) -> list[Song]:
@@ -123,20 +128,6 @@ def _songs_under(folder: Path, bad: BadItems) -> list[Song]:
         with bad.catching():
             found.append(read_song(file, name))
     return found
-
-
-def split_off(songs: list[Song], share: float) -> tuple[list[Song], list[Song]]:
-    """Return the rest, and `share` of the songs. No seed is involved, and copies of a song stay together."""
-    texts = sorted({song.text for song in songs}, key=lambda text: (zlib.crc32(text.encode()), text))
-    chosen = set(texts[: math.ceil(share * len(texts))])
-    return [song for song in songs if song.text not in chosen], [song for song in songs if song.text in chosen]
-
-
-def fingerprint(songs: Iterable[Song]) -> int:
-    checksum = 0
-    for song in songs:
-        checksum = zlib.crc32(song.text.encode() + b"\0", checksum)
-    return checksum
 
 
 def read_tags(root: Path, songs: Collection[Song]) -> dict[str, dict[str, set[str]]]:

@@ -1,20 +1,19 @@
 """Bonito's training folders: normalised chunks of signal, and the bases of each."""
 
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from samplewise.errors import UserError, warn
-from samplewise.formats.arrays import read_npy
+from samplewise import digests
+from samplewise.errors import UserError
+from samplewise.formats.arrays import in_blocks, read_npy
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.paths import entries
 from samplewise.formats.tables.records import find_header, read_records
 from samplewise.formats.tables.rows import open_table
 
 READS_PER_HELD_OUT = 20
-_BONITOS_TRAINING_SHARE = 0.97
 _ROWS_AT_ONCE = 1000
 _READ_ID = {"read_id": ("read_id",)}
 
@@ -61,21 +60,22 @@ class Chunks:
         """Return the mean number of bases in the first 10,000 chunks."""
         return float(np.array(self._lengths[self._rows[:10_000]], np.int64).mean())
 
-    def split(self) -> tuple["Chunks", "Chunks"]:
-        """Return the chunks to train on, and those to validate on: whole reads if Bonito's summary names them."""
-        reads = _read_numbers(self.folder, len(self._signals))
-        if reads is not None and len(present := np.unique(reads[self._rows])) > 1:
-            is_held_out = np.isin(reads[self._rows], present[: max(1, len(present) // READS_PER_HELD_OUT)])
-        elif len(self) > 1:
-            is_held_out = np.arange(len(self)) >= int(_BONITOS_TRAINING_SHARE * len(self))
-            warn(
-                f"{self.folder} has no validation folder, so its last {is_held_out.sum():,} chunks validate, as in "
-                "Bonito. They share their reads with training, which inflates the score; put Bonito's summary.tsv, "
-                "with a row per chunk, beside them, or name other reads with --validation"
-            )
-        else:
-            raise UserError(f"{self.folder} has one chunk, and validation needs its own; add more chunks")
-        return Chunks(self.folder, self._rows[~is_held_out]), Chunks(self.folder, self._rows[is_held_out])
+    def subset(self, chosen: np.ndarray) -> "Chunks":
+        return Chunks(self.folder, self._rows[chosen])
+
+    def keys(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.uint64), *map(digests.keys, in_blocks(self._signals, self._rows))])
+
+    def read_ids(self) -> list[str] | None:
+        """Return each chunk's read, if known. `--save-ctc` writes a summary with a row per chunk, in their order."""
+        for path in entries(self.folder):
+            if path.name.lower().endswith("summary.tsv") and find_header(open_table(path), _READ_ID, _READ_ID):
+                records = read_records(path, _READ_ID, required=_READ_ID, bad=BadItems("rows"))
+                # A chunk is named READ:NUMBER:COUNT.
+                ids = [record.values["read_id"].partition(":")[0] for record in records]
+                if len(ids) == len(self._signals):
+                    return [ids[row] for row in self._rows]
+        return None
 
     def _good_rows(self) -> np.ndarray:
         bad, is_good = BadItems("chunks"), np.ones(len(self._signals), bool)
@@ -94,19 +94,6 @@ class Chunks:
                 )
         bad.settle(len(is_good))
         return np.flatnonzero(is_good)
-
-
-def _read_numbers(folder: Path, chunks: int) -> np.ndarray | None:
-    """Return a checksum of each chunk's read id. `--save-ctc` writes a summary with a row per chunk, in their order."""
-    for path in entries(folder):
-        if path.name.lower().endswith("summary.tsv") and find_header(open_table(path), _READ_ID, _READ_ID):
-            records = read_records(path, _READ_ID, required=_READ_ID, bad=BadItems("rows"))
-            # A chunk is named READ:NUMBER:COUNT.
-            ids = (record.values["read_id"].partition(":")[0] for record in records)
-            numbers = np.fromiter((zlib.crc32(each.encode()) for each in ids), np.uint32)
-            if len(numbers) == chunks:
-                return numbers
-    return None
 
 
 def _array(path: Path, kinds: str, wanted: str, *, axes: int) -> np.ndarray:

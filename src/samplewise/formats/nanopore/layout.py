@@ -1,6 +1,5 @@
 """Finding the parts of a basecaller's data set."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from samplewise.errors import UserError, warn
 from samplewise.formats.kinds import misnamed
-from samplewise.formats.nanopore.bonito import READS_PER_HELD_OUT, Chunks, holds_chunks
+from samplewise.formats.nanopore.bonito import Chunks, holds_chunks
 from samplewise.formats.nanopore.chiron import LabelledRead, is_archive, read_pairs
 from samplewise.formats.nanopore.mapped import Labelling, divide, read_mapped
 from samplewise.formats.nanopore.sequences import FASTA_SUFFIXES
@@ -28,7 +27,7 @@ class Parts:
 
 
 def read_parts(data: Path, validation: Path | None = None, labelling: Labelling | None = None) -> Parts:
-    """Split the labelled signal by folder, or else by whole read wherever the reads are known."""
+    """Split the labelled signal by folder, or mapped reads by their place in the genome. A part may be empty."""
     labelling = labelling or Labelling()
     given = None if validation is None else _whole(_labelled_signal(validation))
     if bams := _mapped_calls(data, labelling.bam):
@@ -40,8 +39,7 @@ def read_parts(data: Path, validation: Path | None = None, labelling: Labelling 
     if holds_chunks(source):
         if given is None and (folder := child(source, *PART_NAMES["validation"])) is not None:
             given = Chunks(folder)
-        chunks = Chunks(source).split() if given is None else (Chunks(source), given)
-        return Parts(source, *chunks, [])
+        return Parts(source, Chunks(source), given or [], [])
     splits: defaultdict[str | None, list[LabelledRead]] = defaultdict(list)
     for read in _pairs(source):
         if validation is None or not (source / read.path).resolve().is_relative_to(validation.resolve()):
@@ -53,11 +51,6 @@ def read_parts(data: Path, validation: Path | None = None, labelling: Labelling 
             "and test, and are not used; move them into one of those"
         )
     train, valid = splits["train"] or splits[None], given or splits["validation"]
-    if not valid:
-        ranked = sorted(train, key=lambda read: zlib.crc32(read.path.name.encode(errors="replace")))
-        valid = ranked[: max(1, len(train) // READS_PER_HELD_OUT)]
-        held_out = {read.path for read in valid}
-        train = [read for read in train if read.path not in held_out]
     if not train:
         raise UserError(f"{source} has no read left to train on, once validation has its own; add more reads")
     return Parts(source, train, valid, splits["test"])

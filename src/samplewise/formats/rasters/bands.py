@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samplewise.errors import UserError, require
+from samplewise.errors import UserError
 from samplewise.formats import limits
 from samplewise.formats.rasters import gdal
 from samplewise.formats.rasters.dates import TIME_NAMES, split_date
 from samplewise.formats.rasters.layers import Frame, Raster
+from samplewise.formats.rasters.times import Time, from_cf
 
 _BYTES_AT_ONCE = 1 << 24
 _COORDINATES = re.compile(r"(nav_)?(lat|lon|latitude|longitude)|.*_(bnds|bounds)", re.IGNORECASE)
@@ -26,7 +27,7 @@ class Band(NamedTuple):
     variable: str | None = None
     label: str = ""
     """What tells its layer from the file's others: a variable, or a description without its date."""
-    day: date | None = None
+    day: Time = None
     """Its date, if the file holds one."""
     place: str = ""
     """For messages, after the path."""
@@ -77,7 +78,8 @@ def _read_some(dataset: Any, path: Path, numbers: list[int]) -> list[Raster]:
         is_stated = scaling != (1, 0) or gdal.is_netcdf(path)
         others = re.findall(r"[^{},\s]+", dataset.tags(number).get("missing_value", ""))
         nodata = tuple(float(mark) for mark in (marks[number - 1], *others) if mark is not None)
-        rasters.append(Raster(values, nodata, hidden, scaling if is_stated else None, grid))
+        unit = dataset.units[number - 1] or dataset.tags(number).get("units", "")
+        rasters.append(Raster(values, nodata, hidden, scaling if is_stated else None, grid, unit))
     return rasters
 
 
@@ -162,18 +164,18 @@ def _attribute(tags: dict[str, str], axis: str, name: str) -> str:
     return tags.get(f"{axis}#{name}") or tags.get(f"/{axis}#{name}", "")
 
 
-def _times(dataset: Any, place: str) -> list[date] | None:
+def _times(dataset: Any, place: str) -> list[Time] | None:
     """Return the dates of a time axis that follows the CF conventions, as in "days since 2000-01-01"."""
     if (axis := _time_axis(dataset)) is None:
         return None
     tags = dataset.tags()
     units, calendar = _attribute(tags, axis, "units"), _attribute(tags, axis, "calendar") or "standard"
-    cftime = require("cftime", extra="video")
     try:
         amounts = [float(dataset.tags(number)[f"NETCDF_DIM_{axis}"]) for number in dataset.indexes]
-        return [date(time.year, time.month, time.day) for time in cftime.num2date(amounts, units, calendar)]
+        return from_cf(amounts, units, calendar)
+    except UserError:
+        raise
     except (ValueError, OverflowError, KeyError, AttributeError) as error:
         raise UserError(
-            f"{place}: its times in {units!r} are not dates ({error}); give them as days since a date, "
-            "in the standard calendar"
+            f"{place}: its times in {units!r} are not dates ({error}); give them as days since a date"
         ) from error

@@ -9,8 +9,9 @@ from pathlib import Path
 from samplewise.errors import UserError
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.rasters.bands import Band, list_bands, read_bands
-from samplewise.formats.rasters.dates import date_in_name
+from samplewise.formats.rasters.dates import time_in_name
 from samplewise.formats.rasters.layers import Frame, Layer, Layers, Reading, Role, role_of
+from samplewise.formats.rasters.times import calendar_of, of_one_kind
 
 
 class _Catalogue:
@@ -100,17 +101,20 @@ def _check_one_layer(bands: list[Band], flag: str) -> None:
 
 def _by_date(bands: list[Band], flag: str, bad: BadItems) -> dict[date, Band]:
     dated: dict[date, list[Band]] = defaultdict(list)
+    times = {}
     for band in bands:
         try:
-            day = band.day or date_in_name(band.path)
+            times[band] = band.day or time_in_name(band.path)
         except UserError as error:
             bad.add(str(band.problem or error))
-        else:
-            dated[day].append(band)
+    if len(calendars := {calendar_of(time): band for band, time in times.items()}) > 1:
+        raise UserError(f"{' and '.join(map(str, calendars.values()))} differ in their calendars; convert them to one")
+    for band, time in zip(times, of_one_kind([*times.values()]), strict=True):
+        dated[time].append(band)
     for day, (first, *others) in dated.items():
         if others:
             raise UserError(
-                f"{first} and {others[0]} are both dated {day}; keep one frame a day, or give {flag} "
+                f"{first} and {others[0]} are both dated {day}; keep one frame for each time, or give {flag} "
                 + (
                     f"the name of one layer, such as {first.label!r}"
                     if first.label != others[0].label

@@ -13,6 +13,7 @@ import numpy as np
 
 from samplewise.errors import UserError, require
 from samplewise.formats.kinds import misnamed
+from samplewise.formats.outputs import claim
 from samplewise.formats.rasters.grid import Grid
 
 GEOTIFF_SUFFIXES = {".tif", ".tiff"}
@@ -78,7 +79,7 @@ def write_geotiff(path: Path, values: np.ndarray, grid: Grid) -> None:
     ):
         with memory.open(driver="GTiff", crs=grid.crs, nodata=math.nan, **place, **layout) as dataset:
             dataset.write(values, 1)
-        path.write_bytes(memory.read())
+        claim(path).write_bytes(memory.read())
 
 
 def _starts_with(path: Path, starts: tuple[bytes, ...]) -> bool:

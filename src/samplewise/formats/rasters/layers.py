@@ -25,6 +25,7 @@ class Raster(NamedTuple):
     """The scale and the offset."""
     grid: Grid | None = None
     """None in an array, which has no place on the map."""
+    unit: str = ""
 
 
 class Frame(NamedTuple):
@@ -40,7 +41,7 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read a series. The fields but the last are the `forecast` recipe's settings of the same names."""
+    """How to read a series. The fields but the last two are the `forecast` recipe's settings of the same names."""
 
     layer: str | None = None
     quality_layer: str | None = None
@@ -53,6 +54,8 @@ class Reading:
     fill_gaps: bool = False
     stated_scale: bool = True
     """Whether a file's own scale and offset apply."""
+    modis_divides: bool = True
+    """Whether a stated scale of 10000 is a divisor, as MODIS means it."""
 
     def quality_role(self, present: set[Role]) -> Role | None:
         """Ready weights come before codes, unless the user said how to read the codes."""

@@ -5,6 +5,7 @@ import numpy as np
 from samplewise.errors import UserError
 from samplewise.formats.rasters.layers import Raster, Reading
 
+_MODIS_DIVISOR = 10_000
 INTEGER_SCALE = 1e-4
 RELIABILITY_WEIGHTS = (1.0, 0.5, 0.0, 0.0)
 """For MODIS's pixel reliability: good, marginal, snow, cloud."""
@@ -16,6 +17,8 @@ def scaling_of(raster: Raster, reading: Reading) -> tuple[float, float]:
         scale, offset = reading.scale, 0.0
     elif raster.scaling is not None and reading.stated_scale:
         scale, offset = raster.scaling
+        if scale == _MODIS_DIVISOR and reading.modis_divides:
+            scale, offset = 1 / scale, -offset / scale or 0.0
     else:
         scale, offset = INTEGER_SCALE if raster.values.dtype.kind in "iu" else 1.0, 0.0
     return scale, offset if reading.offset is None else reading.offset

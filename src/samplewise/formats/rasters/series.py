@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from samplewise.errors import UserError, warn
-from samplewise.formats import limits, paths
+from samplewise.errors import UserError
+from samplewise.formats import limits, paths, units
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.kinds import misnamed
 from samplewise.formats.rasters import gdal, pixels
@@ -24,7 +24,6 @@ from samplewise.formats.rasters.layers import Frame, Layers, Reading
 from samplewise.formats.rasters.stacks import stack_layers
 
 EXPECTED = "dated GeoTIFFs, NetCDF files, or a .npz or .npy stack"
-_MODIS_DIVISOR = 10_000
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,7 @@ class Series:
     """Where they come from: given, stated in the files, or the default."""
     grid: Grid | None
     """None for a stack of arrays."""
+    unit: str = ""
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -100,10 +100,18 @@ def _decode(source: Path, reading: Reading) -> Series:
         # Torch takes only writable arrays without a copy. Nothing writes to this one.
         frames = np.memmap(file, np.float32, "r+", shape=(count, 2, *shape))
     scaling, scale_is = pixels.scaling_of(first.raster(), reading), _origin_of_scale(first, reading)
-    if scaling[0] == _MODIS_DIVISOR and scale_is != "given":
-        warn(f"{first.place} states the scale 10000. MODIS means a division by that; if so, give --scale 0.0001")
     quality_layer = layers.quality.name if layers.quality else None
-    return Series(source, frames, dates, layers.values.name, quality_layer, scaling, scale_is, first.raster().grid)
+    return Series(
+        source,
+        frames,
+        dates,
+        layers.values.name,
+        quality_layer,
+        scaling,
+        scale_is,
+        first.raster().grid,
+        first.raster().unit,
+    )
 
 
 def _find_layers(source: Path, files: list[Path], reading: Reading, bad: BadItems) -> Layers:
@@ -163,6 +171,10 @@ def _check_same_unit(frame: Frame, first: Frame, reading: Reading) -> None:
     """Frames that state their scales may differ in them. Where a scale is assumed, it must suit all."""
     origins = {_origin_of_scale(each, reading) for each in (frame, first)}
     ours, theirs = frame.raster(), first.raster()
+    if units.differ(ours.unit, theirs.unit):
+        raise UserError(
+            f"{frame.place} is in {ours.unit}, and {first.place} in {theirs.unit}; convert them to one unit"
+        )
     if origins == {"stated in the files"}:
         return
     if (ours.values.dtype.kind == "f") != (theirs.values.dtype.kind == "f"):

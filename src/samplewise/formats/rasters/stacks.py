@@ -1,5 +1,6 @@
 """A series as arrays of shape [time, height, width], read a frame at a time so that none has to fit in memory."""
 
+import re
 from collections.abc import Iterator
 from datetime import date
 from pathlib import Path
@@ -10,6 +11,7 @@ from samplewise.errors import UserError, suggest
 from samplewise.formats.arrays import read_npy, read_npz
 from samplewise.formats.rasters.dates import TIME_NAMES
 from samplewise.formats.rasters.layers import Frame, Layer, Layers, Raster, Reading, role_of
+from samplewise.formats.rasters.times import of_one_kind, parse_label
 
 
 def stack_layers(source: Path, files: list[Path], reading: Reading) -> Layers:
@@ -63,10 +65,10 @@ def _dates(array: np.ndarray, frames: int, source: Path) -> list[date]:
     if array.shape != (frames,):
         raise UserError(f"{source} has {frames} frames, and dates of shape {list(array.shape)}; give one date each")
     dates = []
-    for number, text in enumerate(array.astype("datetime64[D]") if array.dtype.kind == "M" else array):
+    for number, text in enumerate(array.astype("datetime64[m]") if array.dtype.kind == "M" else array):
         text = text.decode(errors="replace") if isinstance(text, bytes) else str(text)
         try:
-            dates.append(date.fromisoformat(text.strip()[:10]))
+            dates.append(parse_label(re.sub(r"(?<=:\d\d)[.Z+].*", "", text.strip()) if len(text.strip()) > 4 else ""))
         except ValueError as error:
             raise UserError(f"{source}: the date of frame {number} is {text!r}; write it as in 2021-03-06") from error
-    return dates
+    return of_one_kind(dates)

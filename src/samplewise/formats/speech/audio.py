@@ -4,13 +4,15 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from samplewise import digests
 from samplewise.errors import UserError, require
 from samplewise.formats.kinds import misnamed
 from samplewise.formats.limits import check_unpacked
@@ -90,6 +92,12 @@ def open_audio(path: Path) -> Audio:
         if not len(file.read(1)):
             raise _truncated(path)
     return audio
+
+
+def audio_keys(stretches: Iterable[Audio]) -> np.ndarray:
+    """Hash each stretch by its file's bytes and its place in them, since decoders differ in the last bit."""
+    file_key = cache(digests.key)
+    return digests.keys(f"{file_key(each.path)} {each.start} {each.stop} {each.channel or 0}" for each in stretches)
 
 
 def resample(samples: np.ndarray, rate: float, new_rate: float) -> np.ndarray:

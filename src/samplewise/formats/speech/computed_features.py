@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samplewise.formats.bad_items import BadItems
-from samplewise.formats.speech.audio import Audio
+from samplewise.formats.speech.audio import Audio, audio_keys
 from samplewise.formats.speech.audio_features import Extractor
 from samplewise.formats.speech.speech_targets import scratch_array
 from samplewise.formats.speech.speech_utterance import TEN_MILLISECONDS, Utterance
@@ -34,7 +34,10 @@ def compute_features(
     edges = np.cumsum([0, *(extractor.frames(audio.length(extractor.rate)) for _, audio in readable)]).tolist()
     values = scratch_array((max(1, edges[-1]), extractor.columns), np.float32)
     period = round(extractor["frame-shift"] * TEN_MILLISECONDS / 10)
-    for (name, audio), start, stop in zip(readable, edges, edges[1:], strict=False):
+    keys = audio_keys(audio for _, audio in readable).tolist()
+    for (name, audio), key, start, stop in zip(readable, keys, edges, edges[1:], strict=False):
         with bad.catching():
             values[start:stop] = extractor(audio.read(extractor.rate))
-            yield Utterance(name, _Computed(audio.path, values), range(start, stop), range(extractor.columns), period)
+            yield Utterance(
+                name, _Computed(audio.path, values), range(start, stop), range(extractor.columns), period, key
+            )

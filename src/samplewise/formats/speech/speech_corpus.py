@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from samplewise import digests
 from samplewise.errors import UserError
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.paths import existing
@@ -89,14 +90,15 @@ class Corpus:
 
     def settled(self, bad: BadItems) -> "Corpus":
         """Read every utterance once, so that NaN shows now and not hours into training, and then settle `bad`."""
-        readable = []
+        readable, keyed = [], list(self.utterances)
         for number, each in enumerate(self.utterances):
             with bad.catching():
                 if each.frames:
-                    each.read()
+                    values = each.read()
+                    keyed[number] = each._replace(key=each.key or digests.key(values.tobytes()))
                 readable.append(number)
         bad.settle(len(readable) + bad.count)
-        return self.subset(readable)
+        return replace(self, utterances=keyed).subset(readable)
 
     def __len__(self) -> int:
         return len(self.utterances)
@@ -192,11 +194,12 @@ class Corpus:
             own_moments=None if self.own_moments is None else [self.own_moments[number] for number in numbers],
         )
 
-    def split_off(self, share: float) -> tuple["Corpus", "Corpus"]:
-        """Return the rest and a share of the utterances. Their names decide, and not their folders or order."""
-        ranks = [zlib.crc32(each.name.rpartition("/")[2].encode()) for each in self.utterances]
-        order, count = np.argsort(ranks, kind="stable").tolist(), max(1, round(share * len(self)))
-        return self.subset(sorted(order[count:])), self.subset(sorted(order[:count]))
+    def sample(self, count: int) -> "Corpus":
+        """Return some of the utterances. Their content decides, and not their names or order."""
+        return self.subset(sorted(np.argsort(self.keys())[:count].tolist()))
+
+    def keys(self) -> np.ndarray:
+        return np.array([each.key for each in self.utterances], np.uint64)
 
     def fingerprint(self) -> int:
         """A checksum of the utterances' names and lengths."""

@@ -8,6 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from samplewise.errors import UserError
+from samplewise.formats.outputs import claim
 from samplewise.formats.speech import htk
 from samplewise.formats.speech.kaldi_archives import binary_form, text_form
 from samplewise.formats.speech.speech_utterance import Utterance
@@ -19,8 +20,6 @@ Write = Callable[[Utterance, np.ndarray], None]
 def kaldi_archive(path: Path, inputs: Collection[Path] = ()) -> Iterator[Write]:
     """Write `path` and the scp beside it. They appear once they are whole, and never replace one of the `inputs`."""
     scp = path.with_suffix(".scp")
-    if scp.exists() and not path.exists():
-        raise UserError(f"{scp} would be replaced, and belongs to another archive; choose another --out")
     with whole_file(scp, inputs) as index, whole_file(path, inputs) as archive:
 
         def write(utterance: Utterance, values: np.ndarray) -> None:
@@ -63,9 +62,10 @@ def whole_file(path: Path, inputs: Collection[Path] = ()) -> Iterator[BinaryIO]:
     """Write under another name, and put the file in place if all went well. `inputs` are resolved paths."""
     if path.resolve() in inputs:
         raise UserError(f"{path} is among the inputs, and would be replaced; choose another --out")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    claim(path).parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.unlink(missing_ok=True)  # a link of that name would lead the write elsewhere
         with partial.open("wb") as file:
             yield file
         partial.replace(path)

@@ -34,6 +34,8 @@ class Utterance(NamedTuple):
     rows: range
     columns: range
     period: int = TEN_MILLISECONDS
+    key: int = 0
+    """The hash of its audio, or of its stored features once they have been checked."""
 
     @property
     def frames(self) -> int:

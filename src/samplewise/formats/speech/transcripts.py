@@ -1,6 +1,7 @@
 """Audio with transcripts: Kaldi data folders, and tables with the columns `audio` and `text`."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,17 +15,29 @@ from samplewise.formats.speech.audio import Audio, open_audio
 from samplewise.formats.speech.audio_lists import index_audio, read_keyed
 from samplewise.formats.summary import listed
 from samplewise.formats.tables import rows
-from samplewise.formats.tables.cells import parse_number
+from samplewise.formats.tables.cells import Cells, parse_number, plain
 from samplewise.formats.tables.records import Record, read_records
 
+_SECONDS_IN = {"": 1, "s": 1, "sec": 1, "secs": 1, "seconds": 1, "ms": 0.001, "msec": 0.001, "milliseconds": 0.001}
+
+
+def _timed(*words: str) -> tuple[str, ...]:
+    """Return the headers that these words make: start, start_time, Segment start (ms) and so on."""
+    forms = ("{}", "{}time", "time{}", "segment{}", "seg{}", "{}timestamp")
+    return tuple(form.format(word) + unit for word in words for form in forms for unit in _SECONDS_IN)
+
+
+_LOOKS_LIKE_A_TIME = re.compile(r"(^|[\W_])(start|begin|onset|end|stop)($|[\W_])", re.IGNORECASE)
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:\.\d*)?)")
 _ROLES = {
-    "audio": ("audio", "audio_filepath", "audio_path", "wav", "wav_filename", "path", "file", "file_name", "filename"),
+    "path": ("audio", "audio_filepath", "audio_path", "wav", "wav_filename", "path", "file", "file_name", "filename"),
     "text": ("text", "transcript", "transcription", "sentence"),
     "speaker": ("speaker", "speaker_id", "spk_id", "client_id"),
-    "start": ("start",),
-    "end": ("end",),
-    "offset": ("offset",),
-    "duration": ("duration",),
+    "start": _timed("start", "begin", "onset", "from", "tmin", "xmin"),
+    "end": _timed("end", "stop", "finish", "to", "tmax", "xmax"),
+    "offset": _timed("offset"),
+    "duration": _timed("duration", "dur"),
+    "group": (),
     "split": ("split",),
 }
 _PART_NAMES: dict[Part, tuple[str, ...]] = PART_NAMES | {"test": (*PART_NAMES["test"], "eval")}
@@ -39,6 +52,9 @@ class Spoken(NamedTuple):
     """Where the transcript is written."""
     part: Part | None = None
     """What a table's `split` column says."""
+    group: str = ""
+    cells: Cells = ()
+    """Its whole row, if it comes from a table."""
 
 
 def find_lists(data: Path) -> dict[Part | None, Path]:
@@ -102,25 +118,27 @@ def _from_kaldi(wav_scp: Path, bad: BadItems, transcribed: bool) -> Iterator[Spo
 
 
 def _from_table(path: Path, bad: BadItems, transcribed: bool) -> Iterator[Spoken]:
-    required = ("audio", "text") if transcribed else ("audio",)
+    required = ("path", "text") if transcribed else ("path",)
     # Common Voice keeps its audio in `clips`.
     folders = [path.parent, path.parent / "clips", path.absolute().parent.parent, Path.cwd()]
-    for record in read_records(path, _ROLES, required=required, unnamed=("audio", "text"), bad=bad):
+    for record in read_records(path, _ROLES, required=required, unnamed=("path", "text"), bad=bad):
+        if not {"start", "end", "offset"} & record.values.keys():
+            _check_no_times(path, record)
         with bad.catching():
             place, values = record.place, record.values
-            audio, name = open_audio(_found(values["audio"], folders, place)), values["audio"]
+            audio, name = open_audio(_found(values["path"], folders, place)), values["path"]
             if times := _times(record):
                 audio = audio.between(*times, place)
                 name += f"[{audio.start / audio.rate:.2f}-{audio.stop / audio.rate:.2f}]"
             if not transcribed:
-                yield Spoken(name, audio)
+                yield Spoken(name, audio, cells=record.cells)
                 continue
             if not values["text"]:
                 raise UserError(f"{place}: there is no text; write what is said, or [silence]")
             part = part_named(values.get("split", ""))
             if "split" in values and part is None:
                 raise UserError(f"{place}: the split is {values['split']!r:.80}; write train, validation or test")
-            yield Spoken(name, audio, values["text"], values.get("speaker", ""), place, part)
+            yield Spoken(name, audio, values["text"], values.get("speaker", ""), place, part, values.get("group", ""))
 
 
 def _found(written: str, folders: Sequence[Path], place: str) -> Path:
@@ -132,18 +150,30 @@ def _found(written: str, folders: Sequence[Path], place: str) -> Path:
     return found
 
 
+def _check_no_times(path: Path, record: Record) -> None:
+    """Passing over such a column would pair a whole recording with the words of one segment."""
+    for name, _ in record.cells:
+        if _LOOKS_LIKE_A_TIME.search(name):
+            raise UserError(f"{path}: the column {name!r} may hold times; call them start and end, and give seconds")
+
+
 def _times(record: Record) -> tuple[float, float | None] | None:
     def seconds(role: str) -> float | None:
-        cell = record.values.get(role, "")
         # No time has a thousands mark, so a comma is a decimal one.
-        number = parse_number(cell.replace(",", "."), "point")
-        if cell and number is None:
-            raise UserError(f"{record.place}: the {role} is {cell!r:.80}; write it in seconds, as in 61.5")
-        return number
+        if not (cell := record.values.get(role, "").replace(",", ".")):
+            return None
+        if clock := _CLOCK.fullmatch(cell):
+            return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
+        if (number := parse_number(cell, "point")) is None:
+            raise UserError(f"{record.place}: the {role} is {cell!r:.80}; write it in seconds, as in 61.5 or 1:01.5")
+        header = next((plain(name) for name, _ in record.cells if plain(name) in _ROLES[role]), "")
+        return number * min(scale for unit, scale in _SECONDS_IN.items() if header.endswith(unit))
 
-    # As in NeMo's manifests, a duration only describes the file, unless there is an offset too.
-    if (offset := seconds("offset")) is not None:
-        start, duration = offset, seconds("duration")
-        return start, None if duration is None else start + duration
-    first, end = seconds("start"), seconds("end")
-    return None if first is None and end is None else (first or 0.0, end)
+    first, end, offset = seconds("start"), seconds("end"), seconds("offset")
+    if first is not None and end is None and offset is not None:  # as in onset and offset
+        return first, offset
+    start = first if offset is None else offset
+    # As in NeMo's manifests, a duration only describes the file, unless there is a start too.
+    if start is not None and end is None and (duration := seconds("duration")) is not None:
+        end = start + duration
+    return None if start is None and end is None else (start or 0.0, end)

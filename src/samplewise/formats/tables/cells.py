@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -34,6 +34,19 @@ class Row(NamedTuple):
     cells: list[str]
 
 
+Cells = tuple[tuple[str, str], ...]
+"""A whole row: each column's header, and its cell."""
+
+
+def named_cells(names: Iterable[str], cells: list[str]) -> Cells:
+    """A column without a header is called by its number."""
+    return tuple((name or f"column {at + 1}", cells[at] if at < len(cells) else "") for at, name in enumerate(names))
+
+
+def cell_in(row: Cells, name: str) -> str:
+    return next((cell for header, cell in row if plain(header) == plain(name)), "")
+
+
 def plain(name: str) -> str:
     """Return a column's name as it is compared: `File name` and `file_name` are `filename`."""
     return re.sub(r"[\W_]", "", name.casefold())
@@ -50,6 +63,20 @@ def usual_spellings(names: Iterable[str]) -> dict[str, str]:
         name: spellings.setdefault(" ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split()), name)
         for name, _ in Counter(names).most_common()
     }
+
+
+def one_spelling(labels: Iterable[str], classes: Collection[str] = ()) -> dict[str, str]:
+    """Return each label's class: one of the known `classes`, or else the commonest spelling.
+
+    Among labels of one or two letters, such as those of handwriting or of genotypes, the case is the difference.
+
+    >>> one_spelling(["cat", "Cat", "cat", "A", "a"])
+    {'cat': 'cat', 'Cat': 'cat', 'A': 'A', 'a': 'a'}
+    """
+    counts = Counter(labels)
+    order = [*classes, *sorted(counts, key=lambda name: (-counts[name], name))]
+    usual = usual_spellings(dict.fromkeys(order).keys())
+    return {name: name if name in classes or len(name) < 3 else usual[name] for name in counts}
 
 
 def parse_number(cell: str, decimal: Decimal) -> float | None:

@@ -15,6 +15,7 @@ from samplewise.formats.tables.cells import (
 )
 from samplewise.formats.tables.delimited import usual_width
 from samplewise.formats.tables.rows import Rows
+from samplewise.formats.units import is_unit
 
 _SAMPLE_ROWS = 500
 _HEAD_ROWS = 2000
@@ -28,6 +29,9 @@ class Body:
         self._table = table
         head = list(islice(table, _HEAD_ROWS + (header_line or 0)))
         self.header, start = (head[0], 1) if table.has_names else _chosen_header(table, head, header_line)
+        below = head[start - 1] if start and self.header and head[start - 1].line > self.header.line else None
+        self.units = below.cells if below and _are_units(below) else []
+        """The cells of a line of units between the header and the data."""
         self.is_guessed = self.header is None and header_line is None
         self.left_out: list[int] = []
         """The lines of titles, comments and repeated headers, once all rows have been read."""
@@ -62,11 +66,15 @@ class Body:
 
 def _chosen_header(table: Rows, rows: list[Row], header_line: int | None) -> tuple[Row | None, int]:
     if header_line is None:
-        return _find_header(rows)
+        return _find_header(table, rows)
     header = next((row for row in rows if row.line == header_line), None)
     if header is None and header_line:
         raise UserError(f"{table.place(header_line)}: there are no column names; check --header-line")
-    return header, rows.index(header) + 1 if header else 0
+    start = rows.index(header) + 1 if header else 0
+    has_units = header and any(
+        _are_units(row) and not any(map(is_numeric, row.cells)) for row in rows[start : start + 1]
+    )
+    return header, start + bool(has_units)
 
 
 def _is_comment(row: Row) -> bool:
@@ -77,7 +85,7 @@ def _is_caption(row: Row) -> bool:
     return not (any(row.cells[1:]) or is_numeric(row.cells[0]) or is_missing(row.cells[0]))
 
 
-def _find_header(rows: list[Row]) -> tuple[Row | None, int]:
+def _find_header(table: Rows, rows: list[Row]) -> tuple[Row | None, int]:
     """Return the row of names, if there is one, and the index at which the data begin."""
     with_numbers = (row for row in rows if not _is_comment(row) and any(map(is_numeric, row.cells)))
     sample = list(islice(with_numbers, _SAMPLE_ROWS))
@@ -101,13 +109,23 @@ def _find_header(rows: list[Row]) -> tuple[Row | None, int]:
     if not above:
         return None, start
     header = above[-1]
-    if len(above) > 1 and len(above[-2].cells) == len(header.cells) and _are_units(header):
-        header = above[-2]
+    if len(above) > 1 and len(above[-2].cells) == len(header.cells):
+        if _are_units(header):
+            header = above[-2]
+        elif width > 1 and above[-2].line + 1 == header.line and _may_be_names(above[-2]):
+            raise UserError(
+                f"{table.place(header.line)}: this line or the one above may hold the column names; "
+                "say which with --header-line, and remove the other if it lies below"
+            )
     if _is_comment(header):  # NumPy writes its header as one
         header = Row(header.line, [header.cells[0][1:].strip(), *header.cells[1:]])
     elif header.cells[0] == "#" and len(header.cells) == width + 1:
         header = Row(header.line, header.cells[1:])
     return (None if _is_comment(above[-1]) and len(header.cells) != width else header), start
+
+
+def _may_be_names(row: Row) -> bool:
+    return all(row.cells) and not _is_comment(row) and not any(map(is_numeric, row.cells))
 
 
 def _may_be_data(row: Row, numeric: list[int]) -> bool:
@@ -128,7 +146,7 @@ def _is_numbered_header(row: Row, below: list[Row]) -> bool:
 
 def _are_units(row: Row) -> bool:
     cells = [cell for cell in row.cells if cell]
-    return len(set(cells)) < len(cells) or all(cell[0] in "([" for cell in cells)
+    return len(set(cells)) < len(cells) or all(cell[0] in "([" or is_unit(cell) for cell in cells)
 
 
 def check_not_one_column(path: Path, first: Row, body: list[Row]) -> None:

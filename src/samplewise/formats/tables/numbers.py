@@ -6,8 +6,9 @@ and a file that can be read in two ways is refused.
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from samplewise.formats.arrays import mapped_rows
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.summary import listed
 from samplewise.formats.tables.cells import (
+    Cells,
     Decimal,
     Row,
     find_decimal,
@@ -25,7 +27,9 @@ from samplewise.formats.tables.cells import (
     is_number,
     is_numeric,
     name_lines,
+    named_cells,
     parse_number,
+    plain,
 )
 from samplewise.formats.tables.layout import (
     Body,
@@ -47,14 +51,24 @@ class Table:
     """[rows, columns], float64 and finite, and mapped from a temporary file."""
     notes: list[str]
     """What was left out or assumed, for the user to read."""
+    units: dict[str, str] = field(default_factory=dict)
+    """By column, from a line of units below the header."""
+    whole_rows: Callable[[], Iterable[Cells]] = tuple
+    """Reads the file again, for all the cells of each row of `values`."""
 
 
 def read_table(
-    path: Path, *, columns: Sequence[str] = (), decimal: Decimal | None = None, header_line: int | None = None
+    path: Path,
+    *,
+    columns: Sequence[str] = (),
+    decimal: Decimal | None = None,
+    header_line: int | None = None,
+    without: str | None = None,
 ) -> Table:
     """Read the `columns` given by name or by number from 1, or else all that hold numbers and are no row names.
 
     `header_line` is the line of the column names, or 0 for none. Rows that lack a number are bad items.
+    The column `without` is never among those that are found.
     """
     table = open_table(path, numbers=True, decimal=decimal)
     body, notes = Body(table, header_line), list[str]()
@@ -62,6 +76,9 @@ def read_table(
         check_not_one_column(path, body.top, body.sample)
     names = column_names(body.header, body.sample)
     judged = [] if columns else _first_cells(body, len(names))
+    judged = [
+        [""] if without and plain(name) == plain(without) else each for name, each in zip(names, judged, strict=False)
+    ]
     try:
         chosen = _named_columns(columns, names, body.header) if columns else _numeric_columns(names, judged, notes)
     except UserError as error:
@@ -84,7 +101,21 @@ def read_table(
         notes.insert(0, f"line {body.sample[0].line} is read as data; if it holds the column names, give --header-line")
     if body.left_out:
         notes.insert(0, f"left out as titles, comments or repeated headers: {name_lines(body.left_out)}")
-    return Table(list(chosen), values, [f"{path}: {note}" for note in notes])
+
+    def whole_rows() -> Iterator[Cells]:
+        for line, cells in body:
+            with suppress(UserError):
+                cells = fitted(cells, names, body.header)
+                if any(
+                    _numbers(
+                        [Row(line, [cells[at] for at in chosen.values()])], list(chosen), mark, table, BadItems("")
+                    )
+                ):
+                    yield named_cells(names, cells)
+
+    stated = [""] * (len(names) - len(body.header.cells)) + body.units if body.header and body.units else []
+    units = {name: stated[index].strip("()[] ") for name, index in chosen.items() if any(stated[index : index + 1])}
+    return Table(list(chosen), values, [f"{path}: {note}" for note in notes], units, whole_rows)
 
 
 def _first_cells(body: Body, width: int) -> list[list[str]]:

@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samplewise.errors import UserError, suggest
+from samplewise.formats import policy
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.paths import PART_NAMES, part_named
-from samplewise.formats.summary import listed
-from samplewise.formats.tables.cells import Row, plain
+from samplewise.formats.summary import listed, note
+from samplewise.formats.tables.cells import Cells, Row, named_cells, plain
 from samplewise.formats.tables.delimited import HEADER_LINES
 from samplewise.formats.tables.rows import Rows, open_table
 
 Roles = Mapping[str, Sequence[str]]
 """For each role, the names that its column may have, the best first."""
+_NAMED_BY_FLAGS = ("path", "label", "text")
 
 
 class Record(NamedTuple):
@@ -23,6 +25,7 @@ class Record(NamedTuple):
     line: int
     values: dict[str, str]
     """By role. A role that the table has no column for is absent."""
+    cells: Cells = ()
 
 
 class Header(NamedTuple):
@@ -36,20 +39,38 @@ def read_records(
     """Yield the rows below the header that names the `required` roles, without comments and repeated headers.
 
     A table with no such header has the roles `unnamed`, in order, if it is as wide. Rows that are too wide go to `bad`.
-    Accents are left as they are written, since a cell may be a path.
+    Accents are left as they are written, since a cell may be a path. The user's `--ROLE-column` decides a role's name.
     """
+    chosen = {role: name for role, name in policy.current().columns.items() if role in roles}
+    roles = {role: [chosen[role]] if role in chosen else names for role, names in roles.items()}
     table = open_table(path, names=[name for names in roles.values() for name in names], normalize=False)
     header = find_header(table, roles, required)
+    if header is None and "label" in required and "label" not in chosen:
+        header = _with_last_column_as_label(table, roles, required)
     if header is None:
         first = next((row for row in table if not is_comment(row)), Row(0, []))
         if table.has_names or not unnamed or len(first.cells) < len(unnamed) or any(first.cells[len(unnamed) :]):
+            flags = " and ".join(f"--{role}-column" for role in required if role in _NAMED_BY_FLAGS)
             raise UserError(
                 f"{path} has no columns called {' and '.join(roles[role][0] for role in required)}, "
                 f"but begins with {listed(first.cells) or 'nothing':.200}; "
-                f"give it a header such as {','.join(names[0] for names in roles.values())}"
+                f"give it a header such as {','.join(names[0] for names in roles.values() if names)}"
+                + f", or name them with {flags}"
+                * bool(flags)
             )
         header = Header(Row(0, [""] * len(unnamed)), {role: index for index, role in enumerate(unnamed)})
     yield from records_below(header, table, bad)
+
+
+def _with_last_column_as_label(table: Rows, roles: Roles, required: Collection[str]) -> Header | None:
+    """If every other column has a role, the one that is left can only be the label."""
+    if (header := find_header(table, roles, {*required} - {"label"})) is None:
+        return None
+    left = [index for index, name in enumerate(header.row.cells) if name and index not in header.columns.values()]
+    if len(left) != 1:
+        return None
+    note(f"{table.path}: the labels are in the column {header.row.cells[left[0]]!r}")
+    return Header(header.row, header.columns | {"label": left[0]})
 
 
 def records_below(header: Header, table: Rows, bad: BadItems) -> Iterator[Record]:
@@ -65,7 +86,7 @@ def records_below(header: Header, table: Rows, bad: BadItems) -> Iterator[Record
             )
         else:
             values = {role: cells[index] if index < len(cells) else "" for role, index in header.columns.items()}
-            yield Record(table.place(line), line, values)
+            yield Record(table.place(line), line, values, named_cells(header.row.cells, cells))
 
 
 def find_header(table: Rows, roles: Roles, required: Collection[str], within: int = HEADER_LINES) -> Header | None:

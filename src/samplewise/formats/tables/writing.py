@@ -14,6 +14,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from samplewise.errors import UserError, require
+from samplewise.formats.outputs import claim
 from samplewise.formats.packed import plain_suffix
 from samplewise.formats.tables.cells import parse_number
 
@@ -56,7 +57,7 @@ def write_table(
     places = [decimals.get(name) if isinstance(decimals, Mapping) else decimals for name in names]
     values = ([_plain_value(*each) for each in zip(row, places, strict=True)] for row in rows)
     if path is not None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        claim(path).parent.mkdir(parents=True, exist_ok=True)
     if path is not None and suffix in (".parquet", ".xlsx"):
         (_write_parquet if suffix == ".parquet" else _write_excel)(path, names, values)
         return
@@ -74,7 +75,7 @@ def open_text(path: Path | None) -> AbstractContextManager[TextIO]:
     """Open a file for UTF-8 text, gzipped if its name says so, or with no `path` standard output."""
     if path is None:
         return nullcontext(sys.stdout)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    claim(path).parent.mkdir(parents=True, exist_ok=True)
     if path.suffix.lower() == ".gz":
         return gzip.open(path, "wt", encoding="utf-8", newline="")
     return path.open("w", encoding="utf-8", newline="")

@@ -11,6 +11,7 @@ import numpy as np
 
 from samplewise.errors import UserError
 from samplewise.formats.video import videos
+from samplewise.home import cache_folder
 
 # The source's size and its two times of change, then the number of frames, which follow as raw bytes.
 _HEADER = struct.Struct("<4q")
@@ -18,7 +19,7 @@ _VERSION = 3  # raise it when decoding gives other pixels
 
 
 def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samplewise", "clips")
+    return cache_folder("clips")
 
 
 class ClipCache:
@@ -60,6 +61,8 @@ class ClipCache:
         self.folder.mkdir(parents=True, exist_ok=True)
         unfinished = entry.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
+            # The frames are as readable as their video, and no more.
+            unfinished.touch(source.stat().st_mode & 0o044 | 0o600)
             with unfinished.open("wb") as file:
                 file.seek(_HEADER.size)
                 count = 0

@@ -211,6 +211,10 @@ class Scenes:
         people = self._people[start:stop]
         return Clip(frame, activity, people["person"], people["action"], people["boxes"])
 
+    def boxes_of(self, first: int, last: int) -> np.ndarray:
+        """Return the boxes of all the people in a range of clips."""
+        return np.asarray(self._people["boxes"][self.index["start"][first] : self.index["stop"][last]])
+
     def video_of(self, number: int) -> Video:
         return self.videos[int(self.index["video"][number])]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from samplewise.errors import UserError, suggest
 from samplewise.formats import paths
 from samplewise.formats.bad_items import BadItems
-from samplewise.formats.tables.cells import usual_spellings
+from samplewise.formats.tables.cells import Cells, usual_spellings
 from samplewise.formats.tables.records import Record, is_comment, read_records
 from samplewise.formats.tables.rows import open_table
 from samplewise.formats.video.videos import SUFFIXES
@@ -40,6 +40,8 @@ def read_video_list(path: Path) -> dict[str, list[Video]]:
     for record in read_records(path, _COLUMNS, required=columns, unnamed=unnamed, bad=bad):
         try:
             part, video = _entry(record.values, path.parent)
+            if "split" not in record.values and not paths.part_named(video.label):
+                part = paths.part_of_folders(video.path, path.parent) or part
             if (first := lines.setdefault(str(video.path.resolve()), record.line)) != record.line:
                 raise UserError(f"{video.path.name} is also on line {first}; list each video once")
             rows.append((record, part, video))
@@ -57,6 +59,16 @@ def read_video_list(path: Path) -> dict[str, list[Video]]:
     if not parts:
         raise UserError(f"{path} lists no videos; add a row for each, with its path and label")
     return parts
+
+
+def listed_videos(path: Path, bad: BadItems) -> Iterator[tuple[Path, Cells]]:
+    """Yield the file that each row names, with the row."""
+    unnamed = ("path", "label") if _begins_with_a_video(path) else ()
+    for record in read_records(path, _COLUMNS, required=["path"], unnamed=unnamed, bad=bad):
+        try:
+            yield _local_file(record.values["path"], path.parent), record.cells
+        except UserError as error:
+            bad.add(f"{record.place}: {error}")
 
 
 def _odd_spellings(kind: str, names: list[tuple[Record, str]]) -> Iterator[tuple[int, str]]:

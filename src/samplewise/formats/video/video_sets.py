@@ -1,8 +1,6 @@
 """Sets of labelled videos: folders by class, or a list."""
 
 import unicodedata
-import zlib
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +9,7 @@ from samplewise.formats import paths
 from samplewise.formats.video.video_lists import Video, read_video_list
 from samplewise.formats.video.videos import SUFFIXES
 
-_LISTS = ("clips.csv", "videos.csv")
+_LISTS = ("clips.csv", "videos.csv", "labels.csv", "metadata.csv", "annotations.csv")
 
 
 def read_video_set(path: Path) -> dict[str, list[Video]]:
@@ -27,7 +25,12 @@ def read_video_set(path: Path) -> dict[str, list[Video]]:
         if others := [file for file in present if str(file.resolve()) not in listed]:
             warn(f"left out {len(others):,} videos that {listing} does not list, such as {others[0]}")
     else:
-        parts = {part: _in_class_folders(folder) for part, folder in _part_folders(path).items()}
+        parts = {}
+        for part, folder in _part_folders(path).items():
+            for video in _in_class_folders(folder):  # the splits may lie within the classes, as in jump/test
+                inner = paths.part_named(video.group) if folder == path else None
+                group = "".join(video.path.relative_to(folder).parent.parts[2:3]) if inner else video.group
+                parts.setdefault(inner or part, []).append(video._replace(group=group))
     training_groups = {video.group for video in parts.get("train", ())} - {""}
     for part in ("validation", "test"):
         if shared := sorted(training_groups & {video.group for video in parts.get(part, ())}):
@@ -38,40 +41,6 @@ def read_video_set(path: Path) -> dict[str, list[Video]]:
 def classes_of(videos: Sequence[Video]) -> list[str]:
     """Return the class names, with numbers in numerical order."""
     return sorted({video.label for video in videos}, key=lambda name: (len(name) if name.isdigit() else 0, name))
-
-
-def fingerprint(videos: Sequence[Video]) -> int:
-    """Tell this set from another, wherever it lies."""
-    checksum = 0
-    for video in videos:
-        checksum = zlib.crc32(_identity(video), checksum)
-    return checksum
-
-
-def split_by_group(videos: Sequence[Video], share: float) -> tuple[list[Video], list[Video]]:
-    """Return the rest, and whole groups that come close to `share` of each class. No seed is involved.
-
-    Small groups go first, and no class loses all of its videos. A video with no group is a group of its own.
-    """
-    members: dict[str | int, list[int]] = defaultdict(list)
-    for index, video in enumerate(videos):
-        members[video.group or index].append(index)
-    totals = Counter(video.label for video in videos)
-    held: Counter[str] = Counter()
-    chosen: set[int] = set()
-    for indices in sorted(members.values(), key=lambda each: (len(each), zlib.crc32(_identity(videos[each[0]])))):
-        counts = Counter(videos[index].label for index in indices)
-        lacking = {label: share * totals[label] - held[label] for label in counts}
-        comes_closer = sum(abs(lacking[label]) - abs(lacking[label] - count) for label, count in counts.items()) > 0
-        adds_a_class = share > 0 and any(not held[label] for label in counts)
-        if (comes_closer or adds_a_class) and all(held[label] + counts[label] < totals[label] for label in counts):
-            held += counts
-            chosen.update(indices)
-    return [video for index, video in enumerate(videos) if index not in chosen], [videos[i] for i in sorted(chosen)]
-
-
-def _identity(video: Video) -> bytes:
-    return ascii((video.label, video.group, unicodedata.normalize("NFC", video.path.name))).encode()
 
 
 def _part_folders(root: Path) -> dict[str, Path]:

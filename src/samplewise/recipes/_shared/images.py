@@ -1,6 +1,8 @@
 """The parts of an image set, as the classifier and the GAN cut them."""
 
-from typing import Any, TypedDict
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +12,11 @@ from samplewise.errors import warn
 from samplewise.formats.image.image_sets import read_image_set
 from samplewise.formats.image.images import PixelType
 from samplewise.formats.image.labelled import LabelledImages
-from samplewise.formats.summary import counted, listed, say_read
+from samplewise.formats.summary import counted, listed, note, say_read
+from samplewise.formats.tables.cells import one_spelling
+from samplewise.recipes._shared.splits import TEST_SHARE, Pool, SplitFacts
+from samplewise.runs.migrations import splits as earlier
 
-TEST_SHARE = 0.1
 EVALUATION_BATCH = 256
 
 
@@ -46,14 +50,17 @@ def training_parts(
     settings, source = run.settings, run.settings.data or "the built-in digits"
     known = picture_type(run) if run.facts else None
     given = read_image_set(settings.data, size=settings.image_size or size, labelled=labelled, picture_type=known)
+    given = _spelled_alike(run, given) if labelled else given
     if "train" not in given:
         raise sw.UserError(f"{source} has no training split, only {' and '.join(given)}; add the training images")
-    parts = _cut(given, validation_share)
+    shares = {"validation": validation_share or 0, "test": TEST_SHARE}
+    rows = _pool(run, given, validation_share).cut(**{name: 0 if name in given else shares[name] for name in shares})
+    cut = {name: given["train"][chosen] for name, chosen in rows.items()}
+    parts = {name: part for name, part in (cut | given | {"train": cut["train"]}).items() if len(part)}
     training = parts["train"]
     run.remember(
         shape=training.shape,
         full_scale=training.full_scale(),
-        unsplit=None if "test" in given else given["train"].fingerprint(),
         picture_type=training.picture_type or "uint8",
     )
     (channels, height, width), (low, high), white = training.shape, training.range, training.full_scale()
@@ -69,22 +76,35 @@ def training_parts(
 
 def read_as_trained(run: sw.Run[Any], *, labelled: bool) -> dict[str, LabelledImages]:
     shape = tuple(run.facts["shape"])
-    return read_image_set(run.settings.data, shape=shape, labelled=labelled, picture_type=picture_type(run))
+    given = read_image_set(run.settings.data, shape=shape, labelled=labelled, picture_type=picture_type(run))
+    return _spelled_alike(run, given) if labelled else given
+
+
+def _spelled_alike(run: sw.Run[Any], given: dict[str, LabelledImages]) -> dict[str, LabelledImages]:
+    classes = one_spelling(
+        (label for part in given.values() for label in part.labels.tolist()), run.facts.get("classes", ())
+    )
+    if not (odd := [f"{label!r} as {name!r}" for label, name in classes.items() if label != name]):
+        return given
+    note(f"{run.settings.data}: read the labels {listed(odd, 5)}")
+    return {
+        name: replace(part, labels=np.array([classes[label] for label in part.labels.tolist()]))
+        for name, part in given.items()
+    }
 
 
 def scored_images(run: sw.Run[Any], given: dict[str, LabelledImages], validation_share: float | None) -> LabelledImages:
     """Return the split that `--split` names, or all of a set that has no test split and was not trained on."""
     data, split = run.settings.data, run.settings.split
-    if split == "test" and split not in given:
-        whole = given.get("train") or given["validation"]
-        is_training_data = run.facts["unsplit"] == whole.fingerprint()
-        chosen = whole.split_off(TEST_SHARE)[1] if is_training_data else whole
-        if not is_training_data:
-            warn(f"{data} has no test split, so all of its {len(whole):,} images are scored")
-    elif split in (parts := _cut(given, validation_share) if "train" in given else given):
-        chosen = parts[split]
+    if split != "train" and split in given:
+        chosen = given[split]
+    elif "train" in given:
+        chosen = given["train"][_pool(run, given, validation_share).to_score(split)]
+    elif split == "test":
+        warn(f"{data} has no test split, so its {len(given['validation']):,} validation images are scored")
+        chosen = given["validation"]
     else:
-        raise sw.UserError(f"{data or 'the built-in set'} has no {split} split; give --split {' or '.join(parts)}")
+        raise sw.UserError(f"{data} has no {split} split; give --split {' or '.join(given)}")
     if chosen.full_scale() != run.facts["full_scale"]:
         raise sw.UserError(
             f"{data}: the pixels run from {chosen.range[0]} to {chosen.range[1]}, which is not "
@@ -96,28 +116,26 @@ def scored_images(run: sw.Run[Any], given: dict[str, LabelledImages], validation
 def trained_images(
     run: sw.Run[Any], given: dict[str, LabelledImages], validation_share: float | None
 ) -> LabelledImages | None:
-    """Return the training split, unless the `given` parts are other images, as far as the run's facts can tell."""
-    if "train" not in given or run.facts["unsplit"] != (None if "test" in given else given["train"].fingerprint()):
-        return None
-    training = _cut(given, validation_share)["train"]
-    return training if run.facts.get("fingerprint") in (None, training.fingerprint()) else None
+    """Return the training split, unless the `given` parts are other images."""
+    rows = _pool(run, given, validation_share).as_trained() if "train" in given else None
+    return None if rows is None else given["train"][rows["train"]]
 
 
-def _cut(given: dict[str, LabelledImages], validation_share: float | None) -> dict[str, LabelledImages]:
-    """Cut the missing parts from the training images. Without a share, no validation split is cut."""
-    parts = dict(given)
-    if "test" not in parts:
-        parts["train"], parts["test"] = parts["train"].split_off(TEST_SHARE)
-    if "validation" not in parts and validation_share is not None:
-        parts["train"], parts["validation"] = parts["train"].split_off(validation_share)
-    return {name: parts[name] for name in ("train", "validation", "test") if name in parts}
+def _pool(run: sw.Run[Any], given: dict[str, LabelledImages], validation_share: float | None) -> Pool:
+    """A recipe without a `validation_share` has no labels either."""
+    whole = given["train"]
+    return Pool(
+        run,
+        whole.keys(),
+        partial(earlier.images, run.facts, whole, None if "validation" in given else validation_share),
+        groups=whole.groups() if run.settings.group_by else None,
+        labels=None if validation_share is None else whole.labels,
+    )
 
 
-class ImageFacts(TypedDict):
+class ImageFacts(SplitFacts):
     shape: list[int]
     """Channels, height and width."""
     full_scale: float | None
     """The value of white."""
     picture_type: str
-    unsplit: int | None
-    """The checksum of the images, if the test split was cut from them."""

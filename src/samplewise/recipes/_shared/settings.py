@@ -1,6 +1,7 @@
 """The settings that every built-in recipe has. A recipe only gives them its own defaults."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import samplewise as sw
 
@@ -10,6 +11,15 @@ AUTO = "auto"
 
 @dataclass(frozen=True)
 class RecipeSettings(sw.StandardSettings):
+    # A flag has one name in all recipes, so these hold for whichever has it.
+    outputs = ("confusion",)
+    caches = ("cache",)
+    needs_trust: ClassVar = {
+        "env": ("train", "eval", "predict", "export"),
+        "reward": ("train", "eval"),
+        "chat_template": ("export",),
+    }
+
     lr: float = 1e-3
     """The peak learning rate."""
     schedule: str = AUTO

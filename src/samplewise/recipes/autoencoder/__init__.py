@@ -30,12 +30,13 @@ from samplewise.recipes._shared.sentences.lines import (
 from samplewise.recipes._shared.sentences.outputs import check_text_name, write_rows
 from samplewise.recipes._shared.sentences.parts import Parts
 from samplewise.recipes._shared.sentences.rows import END, PAD, map_lines, previous_tokens
+from samplewise.recipes._shared.usage import tokens_are
 from samplewise.recipes.autoencoder import editor
 from samplewise.recipes.autoencoder.editor import Editor, Edits
 from samplewise.recipes.autoencoder.model import Autoencoder, FinalStateAutoencoder
 from samplewise.recipes.autoencoder.noise import Noisy
 from samplewise.recipes.autoencoder.retrieval import nearest, nearest_by_words, share_found
-from samplewise.recipes.autoencoder.scores import copying_accuracy, word_error
+from samplewise.recipes.autoencoder.scores import copying_accuracy, word_error, word_error_interval
 from samplewise.recipes.autoencoder.settings import Facts, PredictOptions, Settings
 
 __all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
@@ -101,6 +102,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
         copying["token_accuracy"] = copying_accuracy(inputs, originals)
     return forced | {
         "word_error": word_error(restored, originals),
+        **word_error_interval(restored, originals),
         **strongest({"copying the corrupted input": copying}),
         "retrieval_accuracy": share_found(by_embedding[:, 0], test.sentences),
         "bag_of_words_retrieval_accuracy": share_found(by_words, test.sentences),
@@ -130,7 +132,7 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
         with array_file.open("wb") as file:
             np.save(file, embeddings)
     elif options.nearest:
-        bad, pool = BadItems("sentences"), options.not_replaced(existing(options.nearest))
+        bad, pool = BadItems("sentences"), existing(options.nearest)
         found = bad.settled(read_sentences([pool], bad, options.text_column or text_column(run)))
         others = [line for (line,) in short_enough(found, [words], longest, "sentences")]
         candidates = embed(trainer, encoded(others, vocabulary, words))
@@ -139,7 +141,7 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     else:
         outputs = map_lines(trainer, sentences, lambda model, rows: model.restore(rows))
         restored = ([" ".join(vocabulary.decode(row))] for row in outputs)
-        write_rows(options.out, {"sentence": 0}, beside(lines, restored), header=False)
+        write_rows(options.out, {"sentence": 0}, beside(lines, restored), header=False, inputs=lines)
 
 
 def rows_of(queries: list[Line], others: list[Line], cosines: Tensor, indices: Tensor) -> Iterator[list[object]]:
@@ -159,6 +161,11 @@ def export(run: sw.Run[Settings]) -> sw.Export:
         outputs=["embeddings"],
         dynamic={"words": {0: "batch", 1: "time"}},
         documents={"vocabulary.txt": vocabulary.as_text()},
+        instructions=(
+            f"- {tokens_are('words')}\n"
+            "- Each row of `words` is a sentence and then `<eos>`, padded on the right with 0.\n"
+            "- Compare `embeddings` by their cosine."
+        ),
     )
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import samplewise as sw
+
 Sentences = Sequence[Sequence[int]]
 
 
@@ -12,6 +14,10 @@ def word_error(outputs: Sentences, originals: Sentences) -> float:
     0.5
     """
     return sum(map(_edits, outputs, originals)) / sum(map(len, originals))
+
+
+def word_error_interval(outputs: Sentences, originals: Sentences) -> dict[str, float]:
+    return sw.interval("word_error", [*map(_edits, outputs, originals)], [*map(len, originals)])
 
 
 def copying_accuracy(corrupted: Sentences, originals: Sentences) -> float:

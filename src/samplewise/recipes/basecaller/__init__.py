@@ -37,7 +37,7 @@ from samplewise.recipes.basecaller.parts import (
     chemistries_in,
     chemistries_of,
     count_misfits,
-    data_of,
+    divided,
     fingerprint,
     fit_their_frames,
     simulation,
@@ -89,6 +89,9 @@ __all__ = [
 ]
 
 
+_NO_VALIDATION = "none, since the chunks' reads are unknown; put Bonito's summary.tsv beside them, or give --validation"
+
+
 def focal(loss: Tensor, gamma: float) -> Tensor:
     """Return (1 - exp(-loss))^gamma * loss. The floor keeps the gradient finite at a loss of 0, for gamma below 1."""
     return (-torch.expm1(-loss)).clamp_min(1e-12) ** gamma * loss if gamma else loss
@@ -116,14 +119,14 @@ def objective(model: Network, batch: Batch, *, gamma: float = 0.0) -> dict[str, 
 def train(run: sw.Run[Any]) -> None:
     settings = run.settings
     require("edlib", extra="nanopore")
-    parts = layout.read_parts(data_of(settings), settings.validation, settings.labelling())
+    parts = divided(run)
     chemistries = chemistries_in(settings, parts.train) or chemistries_of(run)
     run.facts["chemistries"] = [list(each) for each in chemistries]
     window, valid_window = (window_of(part, settings) for part in (parts.train, parts.valid))
     windows = windows_of(parts.train, window, fresh=True)
     facts = {
         "train": summary_of(parts.train, parts.source),
-        "validation": summary_of(parts.valid, settings.validation or parts.source),
+        "validation": summary_of(parts.valid, settings.validation or parts.source) if parts.valid else _NO_VALIDATION,
         "test": summary_of(parts.test, parts.source) if parts.test else "",
         "test reads": str(layout.references_of(settings.data) or ""),
         "signal": "as normalised in the chunks"
@@ -149,19 +152,17 @@ def train(run: sw.Run[Any]) -> None:
 
     model = build_model(run)
     trainer = run.trainer(model, partial(objective, gamma=settings.focal_gamma), build_learners(model, settings))
-    run.fit(
-        trainer,
-        run.batches(windows, collate=Pad(window)),
-        until=settings.schedule,
-        validation=run.batches(windows_of(parts.valid, valid_window, fresh=False), collate=Pad(valid_window)),
-        best="min edit_distance",
-    )
+    options: dict[str, Any] = {}
+    if parts.valid:
+        held_out = run.batches(windows_of(parts.valid, valid_window, fresh=False), collate=Pad(valid_window))
+        options = {"validation": held_out, "best": "min edit_distance"}
+    run.fit(trainer, run.batches(windows, collate=Pad(window)), until=settings.schedule, **options)
 
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
-    truths, reads, rivals = scored_reads(run.settings)
+    truths, reads, rivals = scored_reads(run)
     scores, shown, scored = Identities(), None, {}
-    for call in Caller(run.load(build_model(run)), run.settings.beam).calls(checked(reads, run)):
+    for call in Caller(run.load(build_model(run)), run.settings.beam).calls(checked(reads, run, rna=run.settings.rna)):
         scores.add(call.bases, call.qualities, truths[call.read.id])
         shown, scored[call.read.id] = shown or call, truths[call.read.id]
     if run.workers.is_leader and shown is not None:
@@ -179,7 +180,7 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> int:
     rna = options.rna or run.settings.rna
     form = format_of(options)
     caller = Caller(run.load(build_model(run)), options.beam, options.window, options.overlap, options.batch)
-    damaged = unexpected_rna = 0
+    damaged = 0
 
     def pass_over(error: sw.UserError) -> None:
         nonlocal damaged
@@ -192,13 +193,10 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> int:
             progress.count_file()
 
     with open_writer(options.out, form, caller.model.stride, rna=rna) as write, CallingProgress(len(files)) as progress:
-        for call in caller.calls(checked(reads(), run)):
+        for call in caller.calls(checked(reads(), run, rna=rna)):
             write(call)
-            unexpected_rna += call.read.is_rna and not rna
             progress.count_read(len(call.read.signal))
     print(f"called {progress}" + (f"; damaged files or reads: {damaged}" if damaged else ""), file=sys.stderr)
-    if unexpected_rna:
-        warn(f"{unexpected_rna} reads are marked as RNA, but were called as DNA; use a model trained with --rna")
     return SOME_PASSED_OVER if damaged and not run.settings.skip_bad else 0
 
 
@@ -211,10 +209,20 @@ def export(run: sw.Run[Settings]) -> sw.Export:
         )
     else:
         output, labels = "log_posteriors", ["<blank>", *spell(np.arange(1, 5), rna=rna)]
+    pore = " or ".join(map(str, chemistries_of(run))) or "the pore of the training reads"
+    decoding = "Take the likeliest of each row, merge repeats, and drop `<blank>`."
+    if run.settings.head == "crf":
+        decoding = "They score a step into that k-mer, and staying scores 0; take the best path."
     return sw.Export(
         model,
         inputs={"signal": torch.randn(2, 48 * model.stride)},
         outputs=[output],
         dynamic={"signal": {0: "batch", 1: "samples"}},
         documents={"labels.txt": "\n".join([*labels, ""])},
+        instructions=(
+            "- `signal` is the raw current as (x - median) / (1.4826 * median absolute deviation), both taken "
+            f"over the whole read. It must be from {pore}.\n"
+            f"- `{output}` has a row for every {model.stride} samples, and a column for each line of "
+            f"`labels.txt`. {decoding}" + " RNA comes out from its 3' end, so reverse it." * rna
+        ),
     )

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,17 @@ from torch import Tensor
 
 import samplewise as sw
 from samplewise.formats.nanopore import layout
-from samplewise.formats.nanopore.bonito import Chunks
+from samplewise.formats.nanopore.bonito import READS_PER_HELD_OUT, Chunks
 from samplewise.formats.nanopore.chemistry import UNKNOWN, Chemistry, chemistry_of
 from samplewise.formats.nanopore.mapped import MappedRead
 from samplewise.formats.nanopore.sequences import read_fasta
 from samplewise.formats.nanopore.signals import read_signals
 from samplewise.formats.paths import files_under
+from samplewise.recipes._shared.splits import Pool, Rows, picked
 from samplewise.recipes.basecaller.settings import SIMULATED, Settings
 from samplewise.recipes.basecaller.simulator import Simulator
 from samplewise.recipes.basecaller.windows import Pad, frames_needed, windows_of
+from samplewise.runs.migrations import splits as earlier
 
 
 def data_of(settings: Settings) -> Path:
@@ -28,6 +31,47 @@ def data_of(settings: Settings) -> Path:
             "there is no labelled signal; give --data POD5 and a mapped BAM, or Bonito's or Chiron's files"
         )
     return settings.data
+
+
+def divided(run: sw.Run[Any]) -> layout.Parts:
+    """Return the parts for training. A missing validation split is cut by whole reads, where those are known."""
+    parts = given_parts(run.settings)
+    pool = pool_of(run, parts)
+    # Chunks of one read give each other away.
+    can_cut = not parts.valid and (
+        not isinstance(parts.train, Chunks) or (pool.groups is not None and len({*pool.groups}) > 1)
+    )
+    rows = pool.cut(validation=1 / READS_PER_HELD_OUT if can_cut else 0, test=0)
+    valid = parts.valid or subset(parts.train, rows["validation"])
+    return replace(parts, train=subset(parts.train, rows["train"]), valid=valid)
+
+
+def given_parts(settings: Settings) -> layout.Parts:
+    return layout.read_parts(data_of(settings), settings.validation, settings.labelling())
+
+
+def pool_of(run: sw.Run[Any], parts: layout.Parts) -> Pool:
+    whole = parts.train
+    read_ids = whole.read_ids() if isinstance(whole, Chunks) else None
+
+    def cut_earlier() -> Rows | None:
+        if parts.valid:
+            rows = earlier.utterances([""] * len(whole), None)
+        elif isinstance(whole, Chunks):
+            rows = earlier.chunks(len(whole), read_ids)
+        else:
+            rows = earlier.reads([read.path.name for read in whole])
+        return rows if fingerprint(subset(whole, rows["train"])) == run.facts["train"] else None
+
+    return Pool(run, keys_of(whole), cut_earlier, read_ids)
+
+
+def keys_of(part: layout.Part) -> np.ndarray:
+    return part.keys() if isinstance(part, Chunks) else sw.HoldOut.keys(read.signal for read in part)
+
+
+def subset(part: layout.Part, rows: np.ndarray) -> layout.Part:
+    return part.subset(rows) if isinstance(part, Chunks) else picked(part, rows)
 
 
 def chemistries_of(run: sw.Run[Any]) -> list[Chemistry]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from samplewise.errors import require
 from samplewise.formats.nanopore.sequences import spell
+from samplewise.formats.outputs import claim
 from samplewise.recipes.basecaller.calling import Call
 from samplewise.recipes.basecaller.scoring import Identities
 from samplewise.recipes.basecaller.windows import normalise
@@ -40,4 +41,4 @@ def plot_calls(path: Path, call: Call, scores: Identities, *, rna: bool) -> None
     calibration.set(xlabel="predicted quality", ylabel="observed quality")
 
     path.parent.mkdir(exist_ok=True)
-    figure.savefig(path, dpi=100)
+    figure.savefig(claim(path), dpi=100)

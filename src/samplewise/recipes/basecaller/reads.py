@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 import samplewise as sw
-from samplewise.errors import warn
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.nanopore import layout
 from samplewise.formats.nanopore.bam import writing_bam
 from samplewise.formats.nanopore.bonito import Chunks
-from samplewise.formats.nanopore.chemistry import UNKNOWN, Chemistry
+from samplewise.formats.nanopore.chemistry import UNKNOWN
 from samplewise.formats.nanopore.mapped import MappedRead
 from samplewise.formats.nanopore.sequences import FASTA_SUFFIXES, read_fasta, record, spell
 from samplewise.formats.nanopore.signals import SUFFIXES, Read, read_signals
 from samplewise.formats.paths import expand
 from samplewise.formats.summary import note
 from samplewise.recipes._shared.baselines import if_possible
+from samplewise.recipes._shared.splits import rule_of
 from samplewise.recipes.basecaller.calling import Call
-from samplewise.recipes.basecaller.parts import chemistries_of, data_of
+from samplewise.recipes.basecaller.parts import chemistries_of, data_of, given_parts, keys_of, pool_of, subset
 from samplewise.recipes.basecaller.scoring import identity
 from samplewise.recipes.basecaller.settings import PredictOptions, Settings
 
@@ -34,17 +34,17 @@ _RANDOM_CALLS = 100
 _FORMATS = {".fastq": "fastq", ".fq": "fastq", ".bam": "bam", ".ubam": "bam"} | dict.fromkeys(FASTA_SUFFIXES, "fasta")
 
 
-def checked(reads: Iterable[Read], run: sw.Run[Settings]) -> Iterator[Read]:
-    """Warn at the first read of each chemistry that is not the model's, since a job may go on for hours."""
+def checked(reads: Iterable[Read], run: sw.Run[Settings], *, rna: bool) -> Iterator[Read]:
+    """Refuse the first read that the model would make nonsense of."""
     trained_on = chemistries_of(run)
-    seen: set[Chemistry] = set()
     for read in reads:
-        if trained_on and read.chemistry not in seen and not any(map(read.chemistry.may_be, trained_on)):
-            warn(
+        if read.is_rna and not rna:
+            raise sw.UserError(f"the read {read.id} is marked as RNA, and the model calls DNA; train one with --rna")
+        if trained_on and not any(map(read.chemistry.may_be, trained_on)):
+            raise sw.UserError(
                 f"reads such as {read.id} are from {read.chemistry}, but the model was trained on "
-                f"{' and '.join(map(str, trained_on))}, so their calls will be poor; train one on their chemistry"
+                f"{' and '.join(map(str, trained_on))}, so their calls would be wrong; train one on their chemistry"
             )
-        seen.add(read.chemistry)
         yield read
 
 
@@ -67,14 +67,23 @@ def baseline_identity(settings: Settings, truths: Sequences, mapped: Sequences) 
     return float(np.median(identities[best]))
 
 
-def scored_reads(settings: Settings) -> tuple[Sequences, Iterator[Read], Sequences]:
+def scored_reads(run: sw.Run[Settings]) -> tuple[Sequences, Iterator[Read], Sequences]:
     """Return the true bases by read id, the reads, and any calls from a BAM. Bases are in the order of the signal."""
-    data = data_of(settings)
+    settings, data = run.settings, data_of(run.settings)
     if settings.split == "test" and (references := layout.references_of(data)) is not None:
         truths = {name: bases[:: -1 if settings.rna else 1] for name, bases in read_fasta(references).items()}
         return truths, _reads_beside(references, truths), {}
-    parts = layout.read_parts(data, settings.validation, settings.labelling())
-    part = {"train": parts.train, "validation": parts.valid, "test": parts.test}[settings.split]
+    parts = given_parts(settings)
+    part = {"train": [], "validation": parts.valid, "test": parts.test}[settings.split]
+    if not part and settings.split != "test":
+        part = subset(parts.train, pool_of(run, parts).to_score(settings.split))
+    elif part and isinstance(part[0], MappedRead) and pool_of(run, parts).as_trained() is None:
+        rule = rule_of(run)  # the stretch of the genome that is held out moves with the reads
+        if "data" not in run.given or (rule and rule.trained_among(keys_of(part))):
+            raise sw.UserError(
+                f"{data} has changed since training, so its {settings.split} split is lost; "
+                "restore it, or give other reads with --data"
+            )
     if not part:
         raise sw.UserError(
             f"{data} has no test reads; give --data a folder of reads with their references.fasta, "

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NotRequired, TypedDict
+from typing import Any, ClassVar, Literal, NotRequired
 
 import samplewise as sw
 from samplewise.formats.nanopore.mapped import Labelling
 from samplewise.formats.nanopore.model_json import read_model_json
 from samplewise.recipes._shared.learners import RATES, OptimizerName
 from samplewise.recipes._shared.settings import AUTO, RecipeSettings
+from samplewise.recipes._shared.splits import SplitFacts
 
 _PRESETS: dict[str | None, dict[str, Any]] = {
     "fast": {
@@ -196,7 +197,7 @@ def _check_beam(beam: int) -> None:
         raise sw.UserError(f"--beam={beam} is out of range; give a width from 1 to {_WIDEST_BEAM}")
 
 
-class Facts(TypedDict):
+class Facts(SplitFacts):
     train: str
     valid: str
     """Each split's size and checksum."""

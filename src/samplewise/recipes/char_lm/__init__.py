@@ -33,7 +33,7 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
 
 
 def export(run: sw.Run[Settings]) -> sw.Export:
-    return training.deployed(run, build_model(run))
+    return training.deployed(run, build_model(run), CHARACTERS)
 
 
 def build_model(run: sw.Run[Settings]) -> LanguageModel:

@@ -1,6 +1,6 @@
 """A normalizing flow: an exact density over the rows of a table."""
 
-import zlib
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -10,17 +10,27 @@ from torch import Tensor
 
 import samplewise as sw
 from samplewise.compat import cntk
-from samplewise.errors import suggest, warn
+from samplewise.errors import suggest
+from samplewise.formats import units
 from samplewise.formats.arrays import in_blocks, mapped_rows
 from samplewise.formats.summary import counted, listed, note, say_read
 from samplewise.formats.tables import Decimal, Table, read_table
+from samplewise.formats.tables.cells import cell_in
+from samplewise.formats.tables.predictions import Given, write_predictions
 from samplewise.formats.tables.writing import check_table_name, write_table
 from samplewise.recipes._shared.baselines import Scores, fitted_to_training, strongest
 from samplewise.recipes._shared.learners import LearnerSettings, build_learner
+from samplewise.recipes._shared.splits import (
+    Pool,
+    Rows,
+    is_from_earlier_release,
+    picked,
+)
 from samplewise.recipes.flow import plot
 from samplewise.recipes.flow.mixture import mixtures
 from samplewise.recipes.flow.model import Flow, PortableFlow
 from samplewise.recipes.flow.settings import Facts, PredictOptions, Settings
+from samplewise.runs.migrations import splits as earlier
 
 __all__ = [
     "Decimal",
@@ -67,7 +77,9 @@ def objective(model: Flow, rows: Tensor) -> dict[str, Tensor]:
 def train(run: sw.Run[Settings]) -> None:
     settings = run.settings
     table = data_of(run, settings.columns)
-    rows = rows_by_part(table, settings)
+    test_share = 1 / settings.test_every if settings.test_every else 0
+    pool = pool_of(run, table)
+    rows = shuffled(pool, pool.cut(validation=settings.validation_share * (1 - test_share), test=test_share))
     training, validation = (taken(table, rows[part]) for part in ("train", "validation"))
     if len(training) < 2 + len(table.names):
         raise sw.UserError(
@@ -80,7 +92,7 @@ def train(run: sw.Run[Settings]) -> None:
                 f"{settings.data}: {name!r} is {column[0]:g} in every training row, so it has no density; "
                 "choose the other columns with --columns"
             )
-    run.remember(columns=table.names, rows=len(table.values), checksum=checksum(table))
+    run.remember(columns=table.names, units=table.units)
     counts = {part: counted(len(chosen), "rows") for part, chosen in rows.items() if len(chosen)}
     say_read(settings.data or f"the built-in {settings.built_in}", counts | {"columns": listed(table.names)})
 
@@ -105,29 +117,25 @@ def train(run: sw.Run[Settings]) -> None:
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     table = data_of(run, run.facts["columns"])
-    if checksum(table) == run.facts["checksum"]:
-        rows = taken(table, rows_by_part(table, run.settings)[run.settings.split])
-        if not len(rows):
-            raise sw.UserError(
-                f"{run.folder} was trained with no {run.settings.split} split; give other rows to score with --data"
-            )
-    elif run.settings.split != "test":
-        raise sw.UserError(f"{run.settings.data} is not the training file, and has no splits; leave out --split")
-    else:
-        rows = table.values
-        warn(f"{run.settings.data} is not the training file, so all of its {len(rows):,} rows are scored")
-    metrics = run.evaluator(run.load(build_model(run)), objective).evaluate(sw.Batches(rows, EVALUATION_BATCH))
+    pool = pool_of(run, table)
+    chosen = pool.to_score(run.settings.split)
+    rows, trainer = taken(table, chosen), run.evaluator(run.load(build_model(run)), objective)
+    metrics = trainer.evaluate(sw.Batches(rows, EVALUATION_BATCH))
+    groups = None if pool.groups is None else picked(list(pool.groups), chosen)
+    metrics |= sw.interval("nll", -log_density(trainer, rows), groups=groups)
 
     def mixture_scores(trained: sw.Run[Settings]) -> Scores | None:
         own = table if trained is run else data_of(trained, run.facts["columns"])
-        return score_mixtures(own, run.settings, rows) if checksum(own) == run.facts["checksum"] else None
+        own_pool = pool if trained is run else pool_of(trained, own)
+        splits = own_pool.as_trained()
+        return None if splits is None else score_mixtures(own, shuffled(own_pool, splits), run.settings, rows)
 
     return metrics | strongest(fitted_to_training(run, mixture_scores), lower=["nll"])
 
 
-def score_mixtures(table: Table, settings: Settings, scored: np.ndarray) -> Scores:
+def score_mixtures(table: Table, rows: Rows, settings: Settings, scored: np.ndarray) -> Scores:
     """The mixtures need no validation split, so they learn from it too, unless it is being scored."""
-    rows, scores = rows_by_part(table, settings), {}
+    scores = {}
     known = rows["train"] if settings.split == "validation" else np.concatenate([rows["train"], rows["validation"]])
     for mixture in mixtures(torch.tensor(table.values[known[:MIXTURE_ROWS]])):
         total = sum(float(mixture.log_prob(torch.tensor(block)).sum()) for block in in_blocks(scored))
@@ -145,11 +153,9 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     is_plot = out is not None and out.suffix.lower() in plot.SUFFIXES
     check_table_name(None if is_plot else out)
     inputs = [Path(name) for name in options.inputs]
-    tables = [read(path, names, options) for path in inputs]
+    tables = [read(run, path, names, options) for path in inputs]
     given = np.concatenate([np.empty((0, len(names))), *(table.values for table in tables)])
     if out is not None:
-        if any(path and path.resolve() == out.resolve() for path in (*inputs, run.settings.data)):
-            raise sw.UserError(f"{out} holds data, and would be replaced; give --out another name")
         out.parent.mkdir(parents=True, exist_ok=True)
     trainer = run.evaluator(run.load(build_model(run)))
     if out is not None and is_plot:
@@ -158,19 +164,27 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     elif options.axes:
         raise sw.UserError("--axes belongs to a plot; give --out a name such as density.png")
     elif inputs:
-        write_table(out, [*names, "log_density"], np.column_stack([given, log_density(trainer, given)]))
+        scored = zip(rows_as_given(tables), log_density(trainer, given)[:, None], strict=True)
+        write_predictions(out, ["log_density"], scored, delimiter=",", printed_header=True)
     else:
         write_table(out, names, draw(trainer, options.count, len(names), options.seed))
 
 
 def export(run: sw.Run[Settings]) -> sw.Export:
     model, names = run.load(build_model(run)), run.facts["columns"]
+    stated = {name: f", in {unit}" for name, unit in run.facts.get("units", {}).items()}
     return sw.Export(
         PortableFlow(model),
         inputs={"rows": model.from_noise(torch.randn(16, len(names), dtype=torch.float64))},
         outputs=["log_density"],
         dynamic={"rows": {0: "batch"}},
         documents={"columns.txt": "".join(f"{name}\n" for name in names)},
+        instructions=(
+            "- `rows` has these columns, in this order, as they stand in the table. The model standardises them "
+            "itself.\n"
+            + "".join(f"  {at + 1}. `{name}`{stated.get(name, '')}\n" for at, name in enumerate(names))
+            + "- `log_density` is the natural logarithm of each row's density, in those units."
+        ),
     )
 
 
@@ -180,7 +194,7 @@ def build_model(run: sw.Run[Settings]) -> Flow:
 
 def data_of(run: sw.Run[Settings], columns: tuple[str, ...]) -> Table:
     if run.settings.data is not None:
-        return read(run.settings.data, columns, run.settings)
+        return read(run, run.settings.data, columns, run.settings)
     random = np.random.RandomState(0)
     side, noise = random.choice([-1.0, 1.0], (BUILT_IN_ROWS, 1)), random.randn(BUILT_IN_ROWS, 2)
     if run.settings.built_in == "blobs":
@@ -188,33 +202,51 @@ def data_of(run: sw.Run[Settings], columns: tuple[str, ...]) -> Table:
     else:
         angle = random.uniform(0, np.pi, BUILT_IN_ROWS)
         rows = side * np.column_stack([np.cos(angle) - 0.5, np.sin(angle) - 0.25]) + 0.1 * noise
-    # Rounded, so that the checksum survives another machine's last bit of a sine.
+    # Rounded, so that the rows' hashes survive another machine's last bit of a sine.
     return Table(["x", "y"], rows.round(4), [])
 
 
-def read(path: Path, columns: tuple[str, ...], form: Settings | PredictOptions) -> Table:
-    table = read_table(path, columns=columns, decimal=form.decimal, header_line=form.header_line)
+def read(run: sw.Run[Settings], path: Path, columns: tuple[str, ...], form: Settings | PredictOptions) -> Table:
+    table = read_table(
+        path, columns=columns, decimal=form.decimal, header_line=form.header_line, without=run.settings.group_by
+    )
     for line in table.notes:
         note(line)
+    for name, unit in table.units.items():
+        if units.differ(unit, trained := run.facts.get("units", {}).get(name, "")):
+            raise sw.UserError(f"{path}: {name!r} is in {unit}, and the run was trained in {trained}; convert it")
     return table
 
 
-def checksum(table: Table) -> int:
-    return zlib.crc32(table.values.data)
+def rows_as_given(tables: list[Table]) -> Iterator[Given]:
+    """Yield all the cells of each row, with those that the flow reads as numbers."""
+    for table in tables:
+        for cells, values in zip(table.whole_rows(), table.values, strict=True):
+            numbers = dict(zip(table.names, values, strict=True))
+            names = [name for name, _ in cells]
+            # A table without a header has only the run's columns, in order.
+            yield (
+                [(name, numbers.get(name, cell)) for name, cell in cells]
+                if {*numbers} <= {*names}
+                else [*numbers.items()]
+            )
 
 
-def split(rows: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the training, validation and test rows, which depend on no seed."""
-    is_test = np.zeros(len(rows), dtype=bool)
-    if settings.test_every:
-        is_test[settings.test_every - 1 :: settings.test_every] = True
-    rest = np.random.RandomState(0).permutation(rows[~is_test])
-    held_out = round(settings.validation_share * len(rest))
-    return rest[held_out:], rest[:held_out], rows[is_test]
+def pool_of(run: sw.Run[Settings], table: Table) -> Pool:
+    settings = run.settings
+    return Pool(
+        run,
+        sw.HoldOut.keys(table.values),
+        partial(earlier.table, run.facts, table.values, settings.test_every, settings.validation_share),
+        groups=[cell_in(row, settings.group_by) for row in table.whole_rows()] if settings.group_by else None,
+    )
 
 
-def rows_by_part(table: Table, settings: Settings) -> dict[str, np.ndarray]:
-    return dict(zip(("train", "validation", "test"), split(np.arange(len(table.values)), settings), strict=True))
+def shuffled(pool: Pool, splits: Rows) -> Rows:
+    """Order the rows by their hashes, so that the first ones stand for all, however the table is sorted."""
+    if is_from_earlier_release(pool.run):
+        return splits
+    return {part: rows[np.argsort(pool.keys[rows], kind="stable")] for part, rows in splits.items()}
 
 
 def taken(table: Table, rows: np.ndarray) -> np.ndarray:

@@ -1,15 +1,19 @@
 """The flags of this recipe, and what its runs remember."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypedDict
+from typing import ClassVar, Literal, NotRequired
 
 import samplewise as sw
 from samplewise.formats.tables import Decimal
 from samplewise.recipes._shared.learners import LearnerSettings
+from samplewise.recipes._shared.splits import (
+    Grouping,
+    SplitFacts,
+)
 
 
 @dataclass(frozen=True)
-class Settings(LearnerSettings):
+class Settings(Grouping, LearnerSettings):
     """Fit a density to the rows of a table. --data is a table of numbers; by default, two moons."""
 
     may_change = ("decimal", "header_line", "skip_bad")
@@ -42,7 +46,7 @@ class Settings(LearnerSettings):
     skip_bad: bool = False
     """Leave out the rows that lack a value or cannot be read, and count them."""
     test_every: int = 4
-    """Put every Nth row in the test split. With 0, there is no test split."""
+    """Put about one row in N in the test split, by its content. With 0, there is no test split."""
     validation_share: float = 0.15
     """The share of the other rows that is held out to pick the best checkpoint."""
     layers: int = 4
@@ -95,7 +99,6 @@ class PredictOptions(sw.StandardPredictOptions):
     """Leave out the rows that lack a value or cannot be read, and count them."""
 
 
-class Facts(TypedDict):
+class Facts(SplitFacts):
     columns: list[str]
-    rows: int
-    checksum: int
+    units: NotRequired[dict[str, str]]

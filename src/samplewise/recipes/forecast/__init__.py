@@ -131,7 +131,7 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
 
 
 def export(run: sw.Run[Settings]) -> sw.Export:
-    return export_of(run.load(build_model(run)), stored_calendar(run), run.settings)
+    return export_of(run.load(build_model(run)), stored_calendar(run), run.settings, run.facts)
 
 
 def build_model(run: sw.Run[Settings]) -> Forecaster:

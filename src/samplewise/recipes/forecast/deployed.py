@@ -1,12 +1,15 @@
 """The forecaster as it is exported: plain tensors in, and any number of steps."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 import samplewise as sw
 from samplewise.recipes.forecast.model import Forecaster
 from samplewise.recipes.forecast.settings import Settings
-from samplewise.recipes.forecast.timeline import Calendar
+from samplewise.recipes.forecast.timeline import MINUTES_A_DAY, Calendar
 from samplewise.recipes.forecast.windows import Window
 
 
@@ -24,7 +27,7 @@ class Deployed(nn.Module):
         return forecast
 
 
-def export_of(model: Forecaster, calendar: Calendar, settings: Settings) -> sw.Export:
+def export_of(model: Forecaster, calendar: Calendar, settings: Settings, facts: Mapping[str, Any]) -> sw.Export:
     climate, steps = model.cpu().climate, settings.steps_in
     seasons = (torch.arange(steps + settings.steps_out) + torch.arange(2)[:, None]) % calendar.seasons
     normal = climate.normal[seasons[:, :steps]]
@@ -37,9 +40,35 @@ def export_of(model: Forecaster, calendar: Calendar, settings: Settings) -> sw.E
     }
     dynamic = {name: {0: "batch", 1: "ahead" if name == "seasons_ahead" else "time"} for name in inputs}
     documents = {"seasons.csv": _season_table(calendar)}
-    return sw.Export(Deployed(model), inputs=inputs, outputs=["forecast"], dynamic=dynamic, documents=documents)
+    usage = _instructions(settings, facts)
+    return sw.Export(
+        Deployed(model), inputs=inputs, outputs=["forecast"], dynamic=dynamic, documents=documents, instructions=usage
+    )
+
+
+def _instructions(settings: Settings, facts: Mapping[str, Any]) -> str:
+    """GDAL turns a NetCDF file's rows so that north is up, which other libraries do not."""
+    rows = "The rows and columns lie as in the training arrays."
+    if transform := facts["transform"]:
+        top, left = "north" if transform[4] < 0 else "south", "west" if transform[0] > 0 else "east"
+        rows = (
+            f"Row 0 is the {top}ernmost, and column 0 the {left}ernmost, with their corner at x = {transform[2]:.10g}, "
+            f"y = {transform[5]:.10g}. Many NetCDF files store their rows the other way round."
+        )
+    scale, offset = facts["scaling"] or (1, 0)
+    unit = f" They are in {facts['unit']}." if facts.get("unit") else ""
+    return (
+        f"- `values` holds the last {settings.steps_in} frames of the training scene, oldest first, with NaN for a "
+        f"missing pixel. {rows}\n"
+        f"- The training files' stored numbers were multiplied by {scale:g}, and {offset:g} was added.{unit}\n"
+        "- `weights` runs from 0 for a cloudy pixel to 1 for a clear one. Without a quality layer, give ones.\n"
+        "- `seasons` has each frame's season from `seasons.csv`, and `seasons_ahead` that of each frame to forecast.\n"
+        "- `forecast` has the layout and the unit of `values`."
+    )
 
 
 def _season_table(calendar: Calendar) -> str:
     column, places = ("day_of_year", range(1, 367)) if calendar.dates else ("frame", range(calendar.period or 1))
+    if calendar.is_of_a_day:
+        column, places = "minute_of_day", range(MINUTES_A_DAY)
     return "".join([f"{column},season\n", *(f"{place},{calendar.season_at(place)}\n" for place in places)])

@@ -9,6 +9,7 @@ import torch
 
 import samplewise as sw
 from samplewise.errors import require
+from samplewise.formats.outputs import claim
 from samplewise.formats.rasters.gdal import write_geotiff
 from samplewise.formats.rasters.grid import Grid
 from samplewise.formats.tables.writing import write_table
@@ -43,11 +44,13 @@ class PictureAtEnd(sw.Callback):
 def write_forecasts(out: Path, model: Forecaster, windows: Windows, labels: list[str], grid: Grid | None) -> None:
     """Write GeoTIFFs if there is a `grid` to keep, and otherwise one array of all windows."""
     require("matplotlib", extra="video")
+    for name in ("losses.csv", "forecast.png"):  # before the work
+        claim(out / name)
     out.mkdir(parents=True, exist_ok=True)
     stack = None
     if grid is None:
         shape = (len(windows), windows.steps_out, *windows.frames.shape[2:])
-        stack = np.lib.format.open_memmap(out / "forecasts.npy", "w+", np.float32, shape)
+        stack = np.lib.format.open_memmap(claim(out / "forecasts.npy"), "w+", np.float32, shape)
     shown, pictured, losses = _to_show(windows), [], []
     for index, first in enumerate(windows.firsts):
         window, names = windows[index], labels[first : first + windows.steps_out]

@@ -1,5 +1,6 @@
 """The scene that a run fits: reading it, what the run remembers of it, and whether other data show it too."""
 
+import math
 import zlib
 from pathlib import Path
 
@@ -7,15 +8,19 @@ import numpy as np
 
 import samplewise as sw
 from samplewise.errors import warn
+from samplewise.formats import units
 from samplewise.formats.rasters import Series, read_series
 from samplewise.formats.rasters.grid import ROUNDING, Grid
 from samplewise.formats.summary import counted, say_read
 from samplewise.recipes.forecast.settings import Settings
 from samplewise.recipes.forecast.timeline import Calendar
 
+_MOST_DEVIATIONS, _MOST_FACTOR = 8, 50
+
 
 def read_scene(run: sw.Run[Settings], source: Path) -> Series:
-    return read_series(source, run.settings.reading(stated_scale=run.facts.get("uses_stated_scale", True)))
+    stated_scale, modis_divides = (run.facts.get(name, True) for name in ("uses_stated_scale", "modis_divides"))
+    return read_series(source, run.settings.reading(stated_scale=stated_scale, modis_divides=modis_divides))
 
 
 def read_same_scene(run: sw.Run[Settings], source: Path) -> tuple[Series, Calendar]:
@@ -28,10 +33,12 @@ def read_same_scene(run: sw.Run[Settings], source: Path) -> tuple[Series, Calend
     has_guessed = series.scale_is == "the default" and series.scaling != (1, 0)
     if has_guessed and facts["scaling"] not in (None, list(series.scaling)):
         scale, offset = facts["scaling"]
-        warn(
-            f"{source} states no scale, so its integers are multiplied by {series.scaling[0]:g}, where the "
-            f"training series had the scale {scale:g} and the offset {offset:g}; check that the units agree"
+        raise sw.UserError(
+            f"{source} states no scale, so its integers would be multiplied by {series.scaling[0]:g}, where the "
+            f"training series had the scale {scale:g} and the offset {offset:g}; "
+            "state the scale in its files, or save floats"
         )
+    _check_unit(run, series)
     if series.grid and not grid.fits(series.grid, facts["shape"], slack):
         raise sw.UserError(f"{source} lies elsewhere on the map than the training scene; train on it in a new run")
     calendar = stored_calendar(run)
@@ -41,11 +48,38 @@ def read_same_scene(run: sw.Run[Settings], source: Path) -> tuple[Series, Calend
     return series, calendar
 
 
+def _check_unit(run: sw.Run[Settings], series: Series) -> None:
+    """Where a unit is not stated, values that lie far from all those of training show another one."""
+    if units.differ(series.unit, trained := run.facts.get("unit", "")):
+        raise sw.UserError(f"{series.source} is in {series.unit}, and the run was trained in {trained}; convert it")
+    if "level" in run.facts:
+        (mean, deviation), (usual_mean, usual_deviation) = _level(series.frames), run.facts["level"]
+        is_far = abs(mean - usual_mean) > _MOST_DEVIATIONS * usual_deviation > 0
+        # A few frames of one season vary less than the years do.
+        if is_far or not (
+            deviation == 0 or 1 / _MOST_FACTOR < deviation / (usual_deviation or deviation) < _MOST_FACTOR
+        ):
+            raise sw.UserError(
+                f"{series.source} has values of {mean:.4g} ± {deviation:.2g}, and the training series {usual_mean:.4g} "
+                f"± {usual_deviation:.2g}, so its unit or scale is another; convert it"
+            )
+
+
+def _level(frames: np.ndarray) -> tuple[float, float]:
+    """Return the mean and the deviation of the pixels that have a weight."""
+    count, total, squares = 0, 0.0, 0.0
+    for values, weights in frames:
+        kept = values[weights > 0].astype(np.float64)
+        count, total, squares = count + len(kept), total + float(kept.sum()), squares + float(np.square(kept).sum())
+    mean = total / count if count else math.nan
+    return mean, math.sqrt(max(0, squares / max(1, count) - mean**2))
+
+
 def remember_scene(run: sw.Run[Settings], series: Series, calendar: Calendar, validation: int, test: int) -> None:
     labels = calendar.labels_of(series)
     run.remember(
         shape=series.frames.shape[2:],
-        **calendar._asdict(),
+        **calendar._asdict() | {"calendar": run.facts.get("calendar", calendar.calendar)},
         validation_from=labels[validation],
         test_from=labels[test],
         has_quality=series.has_quality,
@@ -53,7 +87,8 @@ def remember_scene(run: sw.Run[Settings], series: Series, calendar: Calendar, va
     )
     if "transform" not in run.facts:  # the same frames may come back as a stack, scaled and with no place on the map
         run.remember(transform=series.grid.transform if series.grid else (), slack=0.0)
-        run.remember(scaling=series.scaling, uses_stated_scale=True)
+        run.remember(scaling=series.scaling, uses_stated_scale=True, modis_divides=True)
+        run.remember(unit=series.unit, level=_level(series.frames[:test]))
 
 
 def say_what_was_read(series: Series, labels: list[str], validation: int, test: int) -> None:
@@ -67,7 +102,7 @@ def say_what_was_read(series: Series, labels: list[str], validation: int, test: 
     say_read(
         series.source,
         {
-            "values": f"{series.layer}, {height}x{width} pixels, from {low:.4g} to {high:.4g}",
+            "values": f"{series.layer}, {height}x{width} pixels, from {low:.4g} to {high:.4g} {series.unit}".rstrip(),
             "scale": f"{scale:g}{f' and the offset {offset:g}' if offset else ''} ({series.scale_is})",
             "quality": f"{series.quality_layer or 'none'}; {share:.1%} of the pixels have a weight",
             **{part: f"{counted(len(own), 'frames')}, {own[0]} to {own[-1]}" for part, own in parts.items()},

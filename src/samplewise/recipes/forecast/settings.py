@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import ClassVar, TypedDict
+from typing import ClassVar, NotRequired, TypedDict
 
 import samplewise as sw
 from samplewise.formats.rasters import Reading
@@ -78,9 +78,9 @@ class Settings(LearnerSettings):
         if not all(0 <= bit < 32 for bit in bits) or len(set(bits)) < len(bits):
             raise sw.UserError(f"--quality-bits={bits} is out of range; give different numbers from 0 to 31")
 
-    def reading(self, *, stated_scale: bool = True) -> Reading:
-        own = {field.name: getattr(self, field.name) for field in fields(Reading) if field.name != "stated_scale"}
-        return Reading(**own, stated_scale=stated_scale)
+    def reading(self, *, stated_scale: bool = True, modis_divides: bool = True) -> Reading:
+        own = {field.name: getattr(self, field.name) for field in fields(Reading) if hasattr(self, field.name)}
+        return Reading(**own, stated_scale=stated_scale, modis_divides=modis_divides)
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,8 @@ class Facts(TypedDict):
     shape: list[int]
     seasons: int
     dates: list[str] | None
+    calendar: str | None
+    """That of the dates. A run that has none takes any."""
     period: int | None
     validation_from: str
     test_from: str
@@ -112,3 +114,7 @@ class Facts(TypedDict):
     """By how many pixels the place on the map may be off."""
     scaling: list[float] | None
     uses_stated_scale: bool
+    modis_divides: bool
+    unit: NotRequired[str]
+    level: NotRequired[list[float]]
+    """The mean and the deviation of the training values."""

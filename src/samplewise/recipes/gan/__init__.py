@@ -162,6 +162,11 @@ def export(run: sw.Run[Settings]) -> sw.Export:
         inputs={"noise": torch.randn(4, run.settings.noise)},
         outputs=["pixels"],
         dynamic={"noise": {0: "batch"}},
+        instructions=(
+            "- `noise` holds independent draws from the standard normal distribution.\n"
+            "- `pixels` is [batch, channels, height, width], with the top row first, "
+            "from {:g} for black to {:g} for white.".format(*run.facts["pixel_range"])
+        ),
     )
 
 

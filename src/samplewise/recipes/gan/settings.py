@@ -8,6 +8,8 @@ import samplewise as sw
 from samplewise.recipes._shared.images import ImageFacts
 from samplewise.recipes._shared.learners import LearnerSettings, OptimizerName
 from samplewise.recipes._shared.settings import AUTO
+from samplewise.recipes._shared.splits import Grouping
+from samplewise.recipes._shared.table_flags import PathColumn
 
 CNTK_TUTORIAL = {
     "model": "shallow",
@@ -25,7 +27,7 @@ GRID_SAMPLES = 100
 
 
 @dataclass(frozen=True)
-class Settings(LearnerSettings):
+class Settings(Grouping, PathColumn, LearnerSettings):
     """Generate images. --data is a folder of IDX files, a .npz file or a folder of pictures; by default, 8x8 digits."""
 
     may_change = ("samples",)

@@ -12,10 +12,14 @@ import samplewise as sw
 from samplewise.errors import warn
 from samplewise.formats import paths
 from samplewise.formats.summary import counted, listed, say_read
+from samplewise.formats.tables.writing import names_a_table
 from samplewise.formats.video.scenes import Scenes, Video, Window
 from samplewise.recipes._shared.baselines import if_possible
 from samplewise.recipes._shared.confusion import ConfusionAtEnd, draw_confusion
 from samplewise.recipes._shared.image_backbone import ImageBackbone, build_learners, load_pretrained
+from samplewise.recipes._shared.splits import (
+    rule_of,
+)
 from samplewise.recipes.group_activity.baseline import forest_accuracies
 from samplewise.recipes.group_activity.deployed import export_of
 from samplewise.recipes.group_activity.examples import Examples, Training, collate
@@ -26,10 +30,11 @@ from samplewise.recipes.group_activity.splits import (
     LAYOUTS,
     assign_parts,
     check_distinct,
+    divided,
     find_videos,
-    held_out,
-    last_clips,
+    video_keys,
 )
+from samplewise.runs.migrations import splits as earlier
 
 __all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
@@ -59,14 +64,9 @@ def train(run: sw.Run[Settings]) -> None:
     layout, videos = find_videos(settings.data)
     videos = assign_parts(videos, settings.test_videos, settings.validation_videos)
     window = Window(settings.frames, settings.stride or layout.stride)
-    scenes = Scenes([video for video in videos if video.part != "test"], window)
-    is_held_out = held_out(scenes, settings.validation_share)
-    training, validation = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
-    if not len(training):
-        raise sw.UserError(
-            f"{settings.data} has no labelled clip outside its test and validation videos; "
-            "add videos, or choose others with --test-videos and --validation-videos"
-        )
+    scenes, rows = divided(run, videos, window)
+    training, validation = rows["train"], rows["validation"]
+    test_videos = [video.name for video in videos if video.part == "test"] or names_of(scenes, rows["test"])
     pixels = settings.pixels != "off" and any(any(scenes.pictures_of(int(number))) for number in training)
     if settings.pixels == "on" and not pixels:
         raise sw.UserError(f"{settings.data} has no picture of any training clip; add them, or use --pixels off")
@@ -84,13 +84,18 @@ def train(run: sw.Run[Settings]) -> None:
         clips=len(scenes),
         checksum=scenes.checksum(),
     )
+    if len(rows["test"]):
+        run.remember(held_out_videos=test_videos)
+    if pixels:
+        files = dict.fromkeys(file for number in training.tolist() for file in scenes.pictures_of(number) if file)
+        run.remember(pictures=run.workers.from_leader(lambda: sw.digest(files.keys())))
     counts = np.bincount(scenes.index["activity"][training], minlength=len(layout.activities))
     say_read(
         f"{settings.data} ({layout.name})",
         {
             "train": counted(len(training), "clips", run.facts["training_videos"]),
             "validation": counted(len(validation), "clips", run.facts["validation_videos"]),
-            "test": listed(video.name for video in videos if video.part == "test"),
+            "test": listed(test_videos),
             "activities": listed(f"{name} ({count:,})" for name, count in zip(layout.activities, counts, strict=True)),
             "actions": listed(layout.actions),
             "pictures": f"{scenes.count_pictured():,} clips have pictures" if pixels else "none are read; boxes alone",
@@ -124,13 +129,13 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     settings = run.settings
     examples = examples_to_test(run) if settings.split == "test" else stored_examples(run, settings.split)
     trainer = run.evaluator(run.load(build_model(run)), objective_with(settings.person_weight))
-    if settings.confusion is not None:
-        actual, predicted = outcomes(run, trainer, examples)
-        if run.workers.is_leader:
-            draw_confusion(
-                settings.confusion, actual, predicted, LAYOUTS[run.facts["layout"]].activities, settings.split.title()
-            )
+    actual, predicted = outcomes(run, trainer, examples)
+    if settings.confusion is not None and run.workers.is_leader:
+        activities = LAYOUTS[run.facts["layout"]].activities
+        draw_confusion(settings.confusion, actual, predicted, activities, settings.split.title())
     metrics = trainer.evaluate(in_order(run, examples))
+    videos = examples.scenes.index["video"][examples.chosen]
+    metrics |= sw.interval("group_accuracy", predicted.numpy() == actual, groups=videos)
     with if_possible():
         metrics |= forest_accuracies(stored_examples(run, "train"), examples)
     return metrics
@@ -142,7 +147,13 @@ def examples_to_test(run: sw.Run[Settings]) -> Examples:
     if not len(scenes):
         raise sw.UserError(f"{run.settings.data} has no labelled test clip; to label clips, use samplewise predict")
     used = {*run.facts["training_videos"], *run.facts["validation_videos"]}
-    if familiar := [video.name for video in videos if video.name in used]:
+    if (rule := rule_of(run)) is not None:
+        if rule.trained_among(video_keys(scenes, np.unique(scenes.index["video"]))):
+            names = listed(video.name for video in videos)
+            raise sw.UserError(
+                f"training used some of the videos {names}, so the scores would be too high; test on others"
+            )
+    elif familiar := [video.name for video in videos if video.name in used]:
         warn(f"training used videos named {', '.join(familiar)}; if these are the same, the scores are too high")
     return every_example(run, scenes)
 
@@ -159,15 +170,16 @@ def stored_examples(run: sw.Run[Settings], part: str) -> Examples:
             f"{settings.data} lacks the {part} videos {listed(sorted(missing))}; give the run's own data"
         )
     scenes = Scenes(videos, Window(*run.facts["window"]))
-    chosen = np.ones(len(scenes), bool)
-    if training == validation:  # one video, whose last clips were held out
-        chosen = last_clips(len(scenes), settings.validation_share) == (part == "validation")
-    return Examples(scenes, np.flatnonzero(chosen), crop_size(run))
+    chosen = np.arange(len(scenes))
+    if training == validation:
+        chosen = earlier.scenes(run.facts, names * len(scenes), settings.validation_share)[part]
+    return Examples(scenes, chosen, crop_size(run))
 
 
 def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     out = options.out or Path("predictions")
-    paths.check_folder_name(out, "two tables and the pictures")
+    if not names_a_table(out):
+        paths.check_folder_name(out, "two tables and the pictures, or the name of a table")
     videos = [
         video for path in options.inputs for video in find_videos(Path(path), trained_on=run.facts["layout"])[1]
     ] or videos_to_test(run)
@@ -203,7 +215,9 @@ def likeliest(probabilities: Tensor, names: tuple[str, ...]) -> Label:
 
 
 def export(run: sw.Run[Settings]) -> sw.Export:
-    return export_of(run.load(build_model(run)), LAYOUTS[run.facts["layout"]], run.settings.frames, crop_size(run))
+    return export_of(
+        run.load(build_model(run)), LAYOUTS[run.facts["layout"]], Window(*run.facts["window"]), crop_size(run)
+    )
 
 
 def build_model(run: sw.Run[Settings]) -> GroupNetwork:
@@ -225,9 +239,12 @@ def videos_to_test(run: sw.Run[Settings]) -> list[Video]:
     # Other data than the run's need not hold the videos that its settings name.
     test = [name for name in settings.test_videos if name in names or "test_videos" in run.given]
     validation = [name for name in settings.validation_videos if name in names and name not in test]
-    if not names & {*run.facts["training_videos"]} and not test and all(video.part != "test" for video in videos):
+    if named := [video for video in assign_parts(videos, test, validation) if video.part == "test"]:
+        return named
+    used = {*run.facts["training_videos"], *run.facts["validation_videos"]}
+    if not names & {*run.facts["training_videos"]}:
         return videos
-    return [video for video in assign_parts(videos, test, validation) if video.part == "test"]
+    return [video for video in videos if video.name in run.facts.get("held_out_videos", names - used)]
 
 
 def crop_size(run: sw.Run[Settings]) -> tuple[int, int] | None:

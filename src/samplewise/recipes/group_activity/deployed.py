@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import samplewise as sw
-from samplewise.formats.video.scenes import Layout
+from samplewise.formats.video.scenes import Layout, Window
 from samplewise.recipes.group_activity.model import GroupNetwork
 
 
@@ -23,7 +23,8 @@ class Deployed(nn.Module):
         return tuple(guess.probabilities() for guess in self.model.guess(boxes, looks))
 
 
-def export_of(model: GroupNetwork, layout: Layout, steps: int, crop_size: tuple[int, int] | None) -> sw.Export:
+def export_of(model: GroupNetwork, layout: Layout, window: Window, crop_size: tuple[int, int] | None) -> sw.Export:
+    steps, stride = window
     shape = (2, 3, steps)
     corners = 300 * torch.rand(*shape[:2], 1, 2) + 10 * torch.rand(*shape, 2)
     inputs = {"boxes": torch.cat([corners, corners + torch.tensor([40, 100]) + 10 * torch.rand(*shape, 2)], -1)}
@@ -38,4 +39,13 @@ def export_of(model: GroupNetwork, layout: Layout, steps: int, crop_size: tuple[
         outputs=list(labels),
         dynamic={name: {0: "batch", 1: "people", 2: "time"} for name in inputs},
         documents={f"{output}.txt": "".join(f"{name}\n" for name in names) for output, names in labels.items()},
+        instructions=(
+            "- `boxes` is [batch, people, time, 4]: left, top, right and bottom in pixels, from the top left "
+            "corner. It is "
+            f"NaN for padding, and where a person is not seen. A clip has {steps} steps, {stride} frames apart, "
+            f"and step {steps // 2}, from 0, is the one that is labelled.\n"
+            + "- `crops` holds each box in RGB, resized bilinearly, and `pictured` says which boxes have one.\n"
+            * bool(crop_size)
+            + "- The outputs are probabilities, in the order of `activities.txt` and `actions.txt`."
+        ),
     )

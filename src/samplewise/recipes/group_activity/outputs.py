@@ -1,6 +1,5 @@
 """What `predict` writes: a table of clips, a table of people, and the key frames with their labels drawn."""
 
-import csv
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,9 @@ import numpy as np
 
 from samplewise.errors import require
 from samplewise.formats.image.images import read_image
-from samplewise.formats.tables.writing import as_text
+from samplewise.formats.outputs import claim
+from samplewise.formats.packed import plain_name
+from samplewise.formats.tables.writing import names_a_table, write_table
 from samplewise.formats.video.scenes import Clip
 
 # By action. All are light, since the names are written on them in black.
@@ -35,32 +36,29 @@ class Prediction(NamedTuple):
         return zip(self.clip.people.tolist(), boxes, self.actions, strict=True)
 
 
-def write_predictions(folder: Path, predictions: Iterable[Prediction]) -> list[Path]:
-    """Return what was written. The tables of an earlier call are replaced only when the new ones are whole."""
-    folder.mkdir(parents=True, exist_ok=True)
-    tables, frames = [folder / "groups.csv", folder / "people.csv"], []
-    drafts = [table.with_suffix(".partial") for table in tables]
-    try:
-        with (
-            drafts[0].open("w", newline="", encoding="utf-8") as group_file,
-            drafts[1].open("w", newline="", encoding="utf-8") as people_file,
-        ):
-            groups, people = (csv.writer(file, lineterminator="\n") for file in (group_file, people_file))
-            groups.writerow(["video", "frame", "activity", "probability"])
-            people.writerow(["video", "frame", "person", "x1", "y1", "x2", "y2", "action", "probability"])
-            for each in predictions:
-                place = as_text(each.video), each.clip.frame
-                groups.writerow([*place, *_cells(each.activity)])
-                for person, box, action in each.people():
-                    people.writerow([*place, person, *(f"{side:g}" for side in box), *_cells(action)])
-                if each.picture is not None:
-                    frames = [folder / "frames"]
-                    draw(each, each.picture, frames[0] / each.video / f"{each.clip.frame}.jpg")
-        for draft, table in zip(drafts, tables, strict=True):
-            draft.replace(table)
-    finally:
-        for draft in drafts:
-            draft.unlink(missing_ok=True)
+def write_predictions(out: Path, predictions: Iterable[Prediction]) -> list[Path]:
+    """Return what was written. A table's name gets the clips, with the people in NAME.people beside it."""
+    is_folder = not names_a_table(out)
+    name = plain_name(out)
+    tables = (
+        [out / "groups.csv", out / "people.csv"]
+        if is_folder
+        else [out, out.with_name(f"{name.stem}.people{out.name[len(name.stem) :]}")]
+    )
+    for table in tables:
+        claim(table)
+    groups, people, frames = [], [], []
+    for each in predictions:  # all of them, so that a failure leaves the tables of an earlier call as they are
+        place = each.video, each.clip.frame
+        groups.append([*place, *each.activity[1:]])
+        people += [[*place, person, *map(_plain, box), *action[1:]] for person, box, action in each.people()]
+        if each.picture is not None and is_folder:
+            frames = [out / "frames"]
+            draw(each, each.picture, frames[0] / each.video / f"{each.clip.frame}.jpg")
+    decimals = {"probability": 4}
+    write_table(tables[0], ["video", "frame", "activity", "probability"], groups, decimals=decimals)
+    columns = ["video", "frame", "person", "x1", "y1", "x2", "y2", "action", "probability"]
+    write_table(tables[1], columns, people, decimals=decimals)
     return tables + frames
 
 
@@ -81,8 +79,8 @@ def draw(prediction: Prediction, source: Path, target: Path) -> None:
         tag(action.name, box[0], box[1] - size - 2, _COLOURS[action.number], size)
     tag(f"{prediction.activity.name} {prediction.activity.probability:.0%}", size, size / 2, "white", 2 * size)
     target.parent.mkdir(parents=True, exist_ok=True)
-    picture.save(target, quality=90)
+    picture.save(claim(target), quality=90)
 
 
-def _cells(label: Label) -> tuple[str, str]:
-    return label.name, f"{label.probability:.4f}"
+def _plain(side: np.floating) -> float:
+    return int(side) if side == int(side) else float(f"{side:g}")

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NotRequired, TypedDict
+from typing import Any, ClassVar, Literal, NotRequired
 
 import samplewise as sw
 from samplewise.recipes._shared.image_backbone import BackboneSettings
 from samplewise.recipes._shared.learners import OptimizerName
+from samplewise.recipes._shared.splits import SplitFacts
 
 
 @dataclass(frozen=True)
@@ -75,12 +76,16 @@ class PredictOptions(sw.StandardPredictOptions):
     inputs_are = "Data set folders, annotation files, or folders of a match or a clip. By default, the test videos."
 
 
-class Facts(TypedDict):
+class Facts(SplitFacts):
     layout: str
     window: list[int]
     pixels: bool
     training_videos: list[str]
     validation_videos: list[str]
+    held_out_videos: NotRequired[list[str]]
+    """The test videos, if they were cut from the training data."""
+    pictures: NotRequired[str]
+    """The digest of the training clips' pictures."""
     clips: int
     checksum: int
     backbone: NotRequired[dict[str, Any]]

@@ -1,18 +1,27 @@
 """Finding the videos at a path, and dealing them out. Frames of one video are alike, so videos stay whole."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from samplewise.errors import UserError, suggest, warn
+import samplewise as sw
+from samplewise.errors import UserError, suggest
 from samplewise.formats import paths
 from samplewise.formats.kinds import misnamed
 from samplewise.formats.paths import Part
 from samplewise.formats.video import collective, volleyball
-from samplewise.formats.video.scenes import Layout, Scenes, Video
+from samplewise.formats.video.scenes import Layout, Scenes, Video, Window
+from samplewise.recipes._shared.splits import (
+    TEST_SHARE,
+    Pool,
+    Rows,
+    is_from_earlier_release,
+)
+from samplewise.runs.migrations import splits as earlier
 
 LAYOUTS = {layout.name: layout for layout in (collective.LAYOUT, volleyball.LAYOUT)}
 _EXPECTED = (
@@ -35,7 +44,7 @@ def find_videos(path: Path | None, *, trained_on: str | None = None) -> tuple[La
 
 
 def assign_parts(videos: list[Video], test: Sequence[str], validation: Sequence[str]) -> list[Video]:
-    """Let the videos named replace those that the data set has in a part. With no test video, the last is one."""
+    """Let the videos named replace those that the data set has in a part."""
     if both := set(test) & set(validation):
         raise UserError(f"the video {min(both)} is in both --test-videos and --validation-videos; remove it from one")
     known = [video.name for video in videos]
@@ -49,37 +58,47 @@ def assign_parts(videos: list[Video], test: Sequence[str], validation: Sequence[
                 replace(video, part=part if video.name in names else "train" if video.part == part else video.part)
                 for video in videos
             ]
-    training = [video for video in videos if video.part == "train"]
-    if training and all(video.part != "test" for video in videos):
-        videos = [replace(video, part="test") if video is training[-1] else video for video in videos]
     return videos
 
 
-def held_out(scenes: Scenes, share: float) -> np.ndarray:
-    """Mark the clips to validate on: those of the validation videos, or else of `share` of the videos."""
-    videos, activities = scenes.index["video"], scenes.index["activity"]
-    present = np.unique(videos).tolist()
-    if named := [number for number in present if scenes.videos[number].part == "validation"]:
-        return np.isin(videos, named)
-    if share == 0 or len(scenes) < 2:
-        return np.zeros(len(scenes), bool)
-    if len(present) == 1:
-        warn(
-            f"{scenes.video_of(0).source} is the only training video, so its last clips are the validation data, "
-            "and will inflate its scores; add videos"
+def divided(run: sw.Run[Any], videos: list[Video], window: Window) -> tuple[Scenes, Rows]:
+    """Return the clips of the videos that are not named for the test, and their splits. Videos stay whole."""
+    parts, share = {video.part for video in videos}, run.settings.validation_share
+    others = [video for video in videos if video.part != "test"]
+    if is_from_earlier_release(run):
+        used = {*run.facts["training_videos"], *run.facts["validation_videos"]}
+        scenes = Scenes(others if "test" in parts else [video for video in others if video.name in used], window)
+        return scenes, earlier.scenes(run.facts, [scenes.video_of(clip).name for clip in range(len(scenes))], share)
+    scenes = Scenes(others, window)
+    video_of, activities = scenes.index["video"], scenes.index["activity"]
+    present = np.unique(video_of).tolist()
+    named = [number for number in present if others[number].part == "validation"]
+    pooled = np.array([number for number in present if number not in named], np.int64)
+    if len(pooled) <= ("test" not in parts):
+        raise UserError(
+            f"{run.settings.data} has no labelled clip outside its test and validation videos; "
+            "add videos, or choose others with --test-videos and --validation-videos"
         )
-        return last_clips(len(scenes), share)
-    # Even steps through the videos, ordered by their main activity, reach each activity in proportion.
-    by_activity = defaultdict(list)
-    for number in present:
-        by_activity[np.bincount(activities[videos == number]).argmax()].append(number)
-    order = [number for activity in sorted(by_activity) for number in by_activity[activity]]
-    count = _how_many(len(order), share)
-    return np.isin(videos, [order[(2 * place + 1) * len(order) // (2 * count)] for place in range(count)])
+    keys, test = video_keys(scenes, pooled), 0 if "test" in parts else TEST_SHARE
+    spare = len(set(keys.tolist())) - 1 - bool(test)
+    # The last clips of a video would be given away by its first ones, so a single video has no validation.
+    validation = 0 if named or spare < 1 else share
+    labels = [str(np.bincount(activities[video_of == number]).argmax()) for number in pooled]
+    can_keep_all = len(set(labels)) <= spare + 1 - bool(validation)
+    rows = Pool(run, keys, lambda: None, labels=labels if can_keep_all else None).cut(validation=validation, test=test)
+    chosen = {part: pooled[rows[part]].tolist() for part in rows}
+    chosen["validation"] += named
+    return scenes, {part: np.flatnonzero(np.isin(video_of, numbers)) for part, numbers in chosen.items()}
 
 
-def last_clips(count: int, share: float) -> np.ndarray:
-    return np.arange(count) >= count - _how_many(count, share)
+def video_keys(scenes: Scenes, numbers: np.ndarray) -> np.ndarray:
+    """Hash each video by its boxes, and by the picture of its first clip."""
+
+    def content(number: int) -> list[Any]:
+        clips = np.flatnonzero(scenes.index["video"] == number).tolist()
+        return [scenes.boxes_of(clips[0], clips[-1]), scenes.pictures_of(clips[0])[scenes.window.key]]
+
+    return sw.HoldOut.keys(map(content, numbers.tolist()))
 
 
 def check_distinct(scenes: Scenes) -> None:
@@ -95,7 +114,3 @@ def check_distinct(scenes: Scenes) -> None:
                 "predict on one at a time, each with its own --out"
             )
         sources[video.name, frame] = video.source
-
-
-def _how_many(total: int, share: float) -> int:
-    return min(max(1, round(share * total)), total - 1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,14 @@ from torch.nn import functional as F
 
 import samplewise as sw
 from samplewise.errors import suggest
-from samplewise.formats import paths
 from samplewise.formats.arrays import mapped_rows
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.image import images
 from samplewise.formats.image.labelled import LabelledImages
+from samplewise.formats.image.layouts import listed_pictures
 from samplewise.formats.summary import note
-from samplewise.formats.tables.writing import check_table_name, write_table
+from samplewise.formats.tables.predictions import Given, files_to_predict, write_predictions
+from samplewise.formats.tables.writing import check_table_name
 from samplewise.recipes._shared.baselines import Scores, fitted_to_training, strongest
 from samplewise.recipes._shared.confusion import ConfusionAtEnd, draw_confusion
 from samplewise.recipes._shared.image_backbone import BackboneSettings, ImageBackbone, build_learners, load_pretrained
@@ -35,6 +36,7 @@ from samplewise.recipes._shared.pixel_models import simple_classifiers
 from samplewise.recipes._shared.settings import AUTO
 from samplewise.recipes.image.model import Classifier, PretrainedClassifier
 from samplewise.recipes.image.settings import Facts, PredictOptions, Settings
+from samplewise.recipes.image.usage import instructions
 
 __all__ = [
     "BackboneSettings",
@@ -87,12 +89,12 @@ def train(run: sw.Run[Settings]) -> None:
     pretrained = load_pretrained(settings.backbone) if settings.backbone else None
     side = (settings.image_size or pretrained.description["side"]) if pretrained else None
     parts = training_parts(run, settings.validation_share, labelled=True, size=side)
-    training, validation = parts["train"], parts["validation"]
+    training, validation = parts["train"], parts.get("validation")
     classes = training.classes()
-    if len(classes) < 2 or not len(validation):
+    if len(classes) < 2 or validation is None:
         raise sw.UserError(
             f"{source} has {len(training)} training images in the classes {classes}; "
-            "a classifier needs two classes or more, and three images or more in a class"
+            "a classifier needs two classes or more, and a --validation-share above 0"
         )
     if pretrained and (training.shape[0] not in (1, 3) or run.facts["full_scale"] is None):
         raise sw.UserError(
@@ -103,7 +105,7 @@ def train(run: sw.Run[Settings]) -> None:
         raise sw.UserError("batch norm cannot train on one image at a time; give --batch and --micro-batch 2 or more")
     if pretrained:
         run.remember(backbone=pretrained.description | {"side": side})
-    run.remember(classes=classes, fingerprint=training.fingerprint())
+    run.remember(classes=classes)
 
     model = build_model(run)
     if isinstance(model, Classifier):
@@ -154,10 +156,10 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     trainer = run.evaluator(run.load(build_model(run)), objective)
     actual = class_numbers(test, run)
     batches = in_order(run, Fetched(test, actual))
-    if run.settings.confusion is not None:
-        predicted = trainer.predict(batches).argmax(1)
-        if run.workers.is_leader:
-            draw_confusion(run.settings.confusion, actual, predicted, run.facts["classes"], run.settings.split.title())
+    predicted = trainer.predict(batches).argmax(1).numpy()
+    if run.settings.confusion is not None and run.workers.is_leader:
+        draw_confusion(run.settings.confusion, actual, predicted, run.facts["classes"], run.settings.split.title())
+    bounds = sw.interval("accuracy", predicted == actual, groups=test.groups())
 
     def simple_scores(trained: sw.Run[Settings]) -> Scores | None:
         training = trained_images(run, given if trained is run else read_as_trained(trained, labelled=True), share)
@@ -166,37 +168,33 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
         guesses = simple_classifiers(training, class_numbers(training, run), test)
         return {name: {"accuracy": float(np.mean(each == actual))} for name, each in guesses.items()}
 
-    return trainer.evaluate(batches) | strongest(fitted_to_training(run, simple_scores))
+    return trainer.evaluate(batches) | bounds | strongest(fitted_to_training(run, simple_scores))
 
 
 def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     check_table_name(options.out)
-    files, pixels = read_pictures(paths.expand(options.inputs, images.SUFFIXES, "pictures"), run)
+    given, pixels = read_pictures(options.inputs, run)
     logits = run.evaluator(run.load(build_model(run))).predict(in_order(run, pixels))
     probabilities, numbers = logits.softmax(1).max(1)
-    rows = zip(
-        files, (run.facts["classes"][number] for number in numbers.tolist()), probabilities.tolist(), strict=True
-    )
-    write_table(options.out, ["path", "class", "probability"], rows, header=False, delimiter="\t", decimals=4)
+    results = zip((run.facts["classes"][number] for number in numbers.tolist()), probabilities.tolist(), strict=True)
+    write_predictions(options.out, ["class", "probability"], zip(given, results, strict=True), decimals=4)
 
 
-def read_pictures(files: list[Path], run: sw.Run[Settings]) -> tuple[list[Path], np.ndarray]:
-    """Return the files that can be read, and their pixels in the shape and on the scale of the training images."""
+def read_pictures(inputs: list[str], run: sw.Run[Settings]) -> tuple[list[Given], np.ndarray]:
+    """Return the inputs that can be read, and their pixels in the shape and on the scale of the training images."""
     (channels, height, width), white, kind = run.facts["shape"], run.facts["full_scale"], picture_type(run)
     if white is None and kind != "float32":
         raise sw.UserError(
             f"{run.folder} was trained on arrays whose values are neither 0 to 1 nor 0 to 255, "
             "so a picture's pixels cannot be matched to them; rescale the arrays, and train again"
         )
-    if channels not in (1, 3):
-        raise sw.UserError(f"the model takes {channels} channels, and picture files have 1 or 3")
     scale, bad, good = np.float32(white / images.WHITE[kind] if white else 1), BadItems("pictures"), []
 
     def decoded() -> Iterator[np.ndarray]:
-        for file in files:
+        for file, given in files_to_predict(inputs, images.SUFFIXES, "pictures", partial(listed_pictures, bad=bad)):
             with bad.catching():
                 yield images.read_image(file, channels=channels, size=(height, width), pixel_type=kind) * scale
-                good.append(file)
+                good.append(given)
 
     return good, mapped_rows(bad.settled(decoded()), np.float32, run.facts["shape"])
 
@@ -210,6 +208,7 @@ def export(run: sw.Run[Settings]) -> sw.Export:
         outputs=["logits"],
         dynamic={"pixels": {0: "batch"}},
         documents={"labels.txt": "".join(f"{name}\n" for name in run.facts["classes"])},
+        instructions=instructions(run.facts),
     )
 
 

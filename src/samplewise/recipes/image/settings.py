@@ -8,10 +8,11 @@ import samplewise as sw
 from samplewise.recipes._shared.image_backbone import BackboneSettings
 from samplewise.recipes._shared.images import ImageFacts
 from samplewise.recipes._shared.settings import AUTO
+from samplewise.recipes._shared.table_flags import LabelColumn, PathColumn
 
 
 @dataclass(frozen=True)
-class Settings(BackboneSettings):
+class Settings(PathColumn, LabelColumn, BackboneSettings):
     """Classify images. --data is IDX files, a .npz file, a folder per class or a table; by default, 8x8 digits."""
 
     may_change = ("histograms_every",)
@@ -32,6 +33,8 @@ class Settings(BackboneSettings):
     """Training images are moved at random by up to this share of their side, in whole pixels."""
     validation_share: float = 0.05
     """The share of the training split that is held out, if the data have no validation split."""
+    group_by: str | None = None
+    """Hold out whole groups: a column of the table, such as site or camera, or 'folder' for each picture's folder."""
     image_size: int | None = None
     """Picture files are resized to this square. By default a backbone's own, or the first one's, at most 64."""
     histograms_every: str | None = None
@@ -48,13 +51,12 @@ class Settings(BackboneSettings):
 
 
 @dataclass(frozen=True)
-class PredictOptions(sw.StandardPredictOptions):
+class PredictOptions(PathColumn, sw.StandardPredictOptions):
     """Print a line per picture: its path, its class and that class's probability. --out writes them as a table."""
 
-    inputs_are = "Picture files, or folders of them."
+    inputs_are = "Picture files, folders of them, or tables that list them."
 
 
 class Facts(ImageFacts):
     classes: list[str]
-    fingerprint: int
     backbone: NotRequired[dict[str, Any]]

@@ -1,6 +1,7 @@
 """Stanza breaks in lyrics, from a CNN over the likeness of their lines."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,20 @@ from samplewise.formats.language.songs import Song
 from samplewise.formats.summary import counted, say_read
 from samplewise.recipes._shared.baselines import strongest
 from samplewise.recipes._shared.learners import build_learner
+from samplewise.recipes._shared.splits import (
+    TEST_SHARE,
+    Pool,
+    picked,
+)
 from samplewise.recipes.lyrics.examples import NO_GAP, Batch, Songs, bare, one_by_one
 from samplewise.recipes.lyrics.features import LINE_FEATURES
 from samplewise.recipes.lyrics.model import PeriodicSegmenter, Segmenter
 from samplewise.recipes.lyrics.outputs import PictureAtEnd, predicted_ends, targets_of
 from samplewise.recipes.lyrics.rules import rule_scores
 from samplewise.recipes.lyrics.settings import Facts, PredictOptions, Settings
+from samplewise.runs.migrations import splits as earlier
 
 __all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
-
-
-HELD_OUT_SHARE = 0.1
 
 
 def objective(model: Segmenter, batch: Batch) -> dict[str, Any]:
@@ -47,7 +51,10 @@ def train(run: sw.Run[Settings]) -> None:
     settings, parts = run.settings, songs.read_songs(_given(run.settings.data))
     if "train" not in parts:
         raise sw.UserError(f"{settings.data} has only a {' and a '.join(parts)} split; add the training songs")
-    cut = with_held_out(parts)
+    rows = pool_of(run, parts).cut(**{name: 0 if name in parts else TEST_SHARE for name in ("validation", "test")})
+    cut = {
+        name: parts[name] if name != "train" and name in parts else picked(parts["train"], rows[name]) for name in rows
+    }
     training, validation = cut["train"], cut["validation"]
     unbroken = [song.name for song in training if not any(song.ends())]
     if len(unbroken) == len(training):
@@ -57,10 +64,7 @@ def train(run: sw.Run[Settings]) -> None:
         )
     if unbroken:
         warn(f"{len(unbroken):,} training songs, such as {unbroken[0]}, have no blank line; each counts as one stanza")
-    run.remember(
-        fingerprints=[songs.fingerprint(training), songs.fingerprint(validation)],
-        unsplit=None if "test" in parts else songs.fingerprint(parts["train"]),
-    )
+    run.remember(breaks=sw.digest(song.text for song in training + validation))
     say_read(_given(settings.data), {part: _described(chosen, part in parts) for part, chosen in cut.items()})
 
     model = build_model(run)
@@ -82,15 +86,23 @@ def train(run: sw.Run[Settings]) -> None:
     run.fit(trainer, batches, until=settings.schedule, validation=held_out, best="f1", callbacks=[picture])
 
 
-def with_held_out(parts: dict[str, list[Song]]) -> dict[str, list[Song]]:
-    """Cut the parts that are missing from the training songs."""
-    training, test = (
-        (parts["train"], parts["test"]) if "test" in parts else songs.split_off(parts["train"], HELD_OUT_SHARE)
-    )
-    training, validation = (
-        (training, parts["validation"]) if "validation" in parts else songs.split_off(training, HELD_OUT_SHARE)
-    )
-    return {"train": training, "validation": validation, "test": test}
+def pool_of(run: sw.Run[Settings], parts: dict[str, list[Song]]) -> Pool:
+    """A song is known by its lines, since its breaks are the labels."""
+    whole, field = parts["train"], run.settings.group_by
+    groups = None
+    if field:
+        tags = songs.read_tags(_given(run.settings.data), whole).get(field.lower(), {})
+        tagged = {name: value for value in sorted(tags) for name in tags[value]}
+        groups = [song.group or tagged.get(song.name, "") for song in whole]
+    texts = [song.text for song in whole]
+    cut_earlier = partial(earlier.songs, run.facts, texts, cuts_validation="validation" not in parts)
+    return Pool(run, sw.HoldOut.keys("\n".join(song.lines()) for song in whole), cut_earlier, groups)
+
+
+def f1_interval(trainer: sw.Trainer, test: list[Song], settings: Settings) -> dict[str, float]:
+    pairs = list(zip(predicted_ends(trainer, test, settings), (song.ends() for song in test), strict=True))
+    hits = [2 * sum(map(min, predicted, actual)) for predicted, actual in pairs]
+    return sw.interval("f1", hits, [sum(predicted) + sum(actual) for predicted, actual in pairs], most=1)
 
 
 def _described(chosen: list[Song], is_given: bool) -> str:
@@ -105,7 +117,12 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     subsets = subsets_of(test, _given(settings.data), settings.subset)
     trainer = run.evaluator(run.load(build_model(run)), objective)
     rules = rule_scores(test if settings.punctuation else list(map(bare, test)))
-    metrics = trainer.evaluate(one_by_one(test, settings)) | strongest(rules) | {"songs": len(test)}
+    metrics = (
+        trainer.evaluate(one_by_one(test, settings))
+        | f1_interval(trainer, test, settings)
+        | strongest(rules)
+        | {"songs": len(test)}
+    )
     for subset, chosen in subsets.items():
         scores = trainer.evaluate(one_by_one(chosen, settings)) | {"songs": len(chosen)}
         metrics |= {f"{subset}/{name}": value for name, value in scores.items() if name != "loss"}
@@ -117,23 +134,8 @@ def held_out_songs(run: sw.Run[Settings]) -> list[Song]:
     parts, split = songs.read_songs(_given(run.settings.data)), run.settings.split
     if split != "train" and split in parts:
         return parts[split]
-    if split != "test":
-        cut = with_held_out(parts) if "train" in parts else {}
-        if not cut or songs.fingerprint(cut["train"]) != run.facts["fingerprints"][0]:
-            raise sw.UserError(
-                f"{run.settings.data} is not what the run was trained on; restore it, or leave out --split"
-            )
-        return cut[split]
-    whole = parts.get("train") or parts["validation"]
-    if run.facts["unsplit"] == songs.fingerprint(whole):
-        return songs.split_off(whole, HELD_OUT_SHARE)[1]
-    if "data" not in run.given:
-        raise sw.UserError(
-            f"{run.settings.data} has changed since the training, and has no test split; "
-            "restore it, or give --data songs that the run has not seen"
-        )
-    warn(f"{run.settings.data} has no test split, so all of its {len(whole):,} songs are scored")
-    return whole
+    whole = {"train": next(iter(parts.values()))} | parts
+    return picked(whole["train"], pool_of(run, whole).to_score(split))
 
 
 def subsets_of(test: list[Song], data: Path, wanted: Sequence[str]) -> dict[str, list[Song]]:
@@ -181,6 +183,14 @@ def export(run: sw.Run[Settings]) -> sw.Export:
             "counts": {0: "batch"},
         },
         documents={"channels.txt": "".join(f"{kind}\n" for kind in run.settings.similarities)},
+        instructions=(
+            "- Take a song's lines without the blank ones. `counts` is their number, and shorter songs are "
+            "padded with 0.\n"
+            "- `similarities` is `similarity_matrices(lines, kinds)`, for the kinds in `channels.txt`, and "
+            "`features` is "
+            "`line_features(lines)`. Both are in `samplewise.recipes.lyrics.features`.\n"
+            "- A value of `logits` above 0 ends a stanza after its line. That of the last line means nothing."
+        ),
     )
 
 

@@ -11,6 +11,7 @@ from samplewise.errors import require
 from samplewise.formats import paths
 from samplewise.formats.language import songs
 from samplewise.formats.language.songs import Song
+from samplewise.formats.outputs import claim
 from samplewise.formats.tables.writing import names_a_table
 from samplewise.recipes._shared.sentences.outputs import check_text_name
 from samplewise.recipes.lyrics.examples import one_by_one
@@ -82,5 +83,5 @@ def targets_of(options: PredictOptions) -> dict[Path, Path | None]:
             raise sw.UserError(
                 f"{file} would be written to {target}, which {taken[target.resolve()]}; change --out or rename it"
             )
-        taken[target.resolve()], targets[file] = f"is where {file} goes", target
+        taken[target.resolve()], targets[file] = f"is where {file} goes", claim(target)
     return dict(targets)

@@ -1,15 +1,20 @@
 """The settings of `lyrics`."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypedDict
+from typing import ClassVar, Literal, NotRequired
 
 import samplewise as sw
 from samplewise.recipes._shared.learners import AdamWSettings
+from samplewise.recipes._shared.splits import (
+    Grouping,
+    SplitFacts,
+)
+from samplewise.recipes._shared.table_flags import TextColumn
 from samplewise.recipes.lyrics.features import Similarity
 
 
 @dataclass(frozen=True)
-class Settings(AdamWSettings):
+class Settings(Grouping, TextColumn, AdamWSettings):
     """Find stanza breaks. --data is a .txt file per song in a folder, or a table; blank lines part the stanzas."""
 
     may_change = ("subset", "punctuation")
@@ -54,7 +59,6 @@ class PredictOptions(sw.StandardPredictOptions):
     inputs_are = "Text files of one song each, or folders of them. Blank lines in them are ignored."
 
 
-class Facts(TypedDict):
-    fingerprints: list[int]
-    """Of the training and the validation split."""
-    unsplit: int | None
+class Facts(SplitFacts):
+    breaks: NotRequired[str]
+    """The digest of the training and validation songs, with their stanzas."""

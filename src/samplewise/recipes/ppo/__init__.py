@@ -171,7 +171,7 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
             files = paths.expand(options.inputs, {".npy"}, "arrays of observations")
             actions = [action for rows in read_observations(files, environment) for action in act(agent, rows)]
             native = (list(np.ravel(environment.native(action))) for action in actions)
-            write_table(options.out, action_names(environment), native, header=False)
+            write_table(options.out, action_names(environment), native, header=options.out is not None)
         elif not options.is_film:
             names, *rows = transcript(agent, environment, options)
             if options.out is not None:
@@ -192,4 +192,9 @@ def export(run: sw.Run[Settings]) -> sw.Export:
             inputs={"observations": scale.mean + scale.deviation() * torch.randn(16, environment.observation_size)},
             outputs=["actions"],
             dynamic={"observations": {0: "batch"}},
+            instructions=(
+                "- Each row of `observations` is `gymnasium.spaces.flatten(env.observation_space, observation)`. "
+                "The model normalises it itself.\n"
+                "- Each row of `actions` is the likeliest action, flattened, in the environment's own units."
+            ),
         )

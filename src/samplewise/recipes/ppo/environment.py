@@ -125,12 +125,6 @@ class Environment:
 
 def open_environment(run: sw.Run[Settings], name: str | None = None, **options: Any) -> Environment:
     """Open the run's environment, or the one that the user has named, and check that it fits the run's agent."""
-    # Gymnasium imports what stands before a colon. A run folder is data, and must not decide what code runs.
-    if name is None and ":" in run.settings.env and "env" not in run.given:
-        raise sw.UserError(
-            f"{run.folder / 'config.toml'} asks to import the module {run.settings.env.partition(':')[0]!r}; "
-            f"if you trust that module, add --env {run.settings.env}"
-        )
     environment = Environment(name or run.settings.env, run.settings.episode_limit, **options)
     for fact, value in (("observation_size", environment.observation_size), ("choices", environment.choices)):
         if run.facts.get(fact, value) != value:

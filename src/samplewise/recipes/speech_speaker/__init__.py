@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +15,8 @@ from samplewise.errors import warn
 from samplewise.formats import paths
 from samplewise.formats.speech import speech_outputs
 from samplewise.formats.speech.speech_corpus import Corpus
-from samplewise.formats.tables.writing import write_table
+from samplewise.formats.tables.predictions import write_predictions
+from samplewise.formats.tables.writing import names_a_table
 from samplewise.recipes._shared.learners import LearnerSettings, build_learner
 from samplewise.recipes._shared.speech.baseline import baseline_accuracies
 from samplewise.recipes._shared.speech.batches import UNKNOWN, Batch, Utterances
@@ -125,7 +127,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
 def _verification(trainer: sw.Trainer, corpus: Corpus, context: int) -> dict[str, float]:
     """Return the equal error rates of the embeddings and of the baseline, by their metrics' prefixes."""
     if len(corpus) > MOST_TRIAL_UTTERANCES:
-        corpus = corpus.split_off(MOST_TRIAL_UTTERANCES / len(corpus))[1]
+        corpus = corpus.sample(MOST_TRIAL_UTTERANCES)
     speakers = corpus.speakers()
     if not 1 < len(set(speakers)) < len(speakers):
         return {}
@@ -143,18 +145,14 @@ def _verification(trainer: sw.Trainer, corpus: Corpus, context: int) -> dict[str
 
 def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     out = options.out
-    if out is not None:
-        paths.check_folder_name(out, "the speakers, the state scores and the embeddings")
+    table = out and out / "speakers.tsv"
+    if out is not None and names_a_table(out):  # the speakers alone
+        table, options = out, replace(options, out=None)
+    elif out is not None:
+        paths.check_folder_name(out, "the speakers, the state scores and the embeddings, or the name of a table")
     rows = _speakers(run, Inputs(run, options), options)
-    # A list, so that a failure leaves an older table as it is.
-    write_table(
-        out and out / "speakers.tsv",
-        ["utterance", "speaker", "probability"],
-        rows if out is None else list(rows),
-        header=False,
-        delimiter="\t",
-        decimals=4,
-    )
+    results = (([("utterance", name)], others) for name, *others in rows)
+    write_predictions(table, ["speaker", "probability"], results, decimals=4)
 
 
 @torch.no_grad()

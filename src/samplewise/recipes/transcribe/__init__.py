@@ -4,13 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import samplewise as sw
-from samplewise.formats import paths
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.packed import plain_suffix
 from samplewise.formats.speech import audio, transcripts
@@ -18,6 +16,7 @@ from samplewise.formats.speech.audio import describe_audio
 from samplewise.formats.speech.transcripts import Spoken
 from samplewise.formats.summary import counted, say_read
 from samplewise.formats.tables import rows, writing
+from samplewise.formats.tables.predictions import write_predictions
 from samplewise.recipes._shared.baselines import Scores, fitted_to_training, strongest
 from samplewise.recipes._shared.ctc import ctc_loss
 from samplewise.recipes._shared.learners import build_learner, decay_groups
@@ -34,6 +33,7 @@ from samplewise.recipes.transcribe.scoring import (
     read_inputs,
     training_of,
     untuned_scores,
+    word_error_interval,
     word_scores,
 )
 from samplewise.recipes.transcribe.settings import Facts, PredictOptions, Settings
@@ -88,7 +88,8 @@ def objective_for(alphabet: Sequence[str]) -> Callable[[Model, Example], dict[st
 
 
 def train(run: sw.Run[Settings]) -> None:
-    settings, parts = run.settings, Parts(run.settings)
+    settings, parts = run.settings, Parts(run)
+    parts.cut()
     training, validation = parts["train"], parts["validation"]
     if not any(each.text for each in training) or not any(each.text for each in validation):
         parts.settle()
@@ -152,7 +153,7 @@ def _learner(model: Model, settings: Settings) -> sw.Learner:
 
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
-    settings, parts = run.settings, Parts(run.settings)
+    settings, parts = run.settings, Parts(run)
     other = settings.data if "data" in run.given and "test_data" not in run.given and not training_of(run) else None
     scored = parts.elsewhere(other, settings.split) if other else parts[settings.split]
     parts.settle()
@@ -177,6 +178,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     }
     return {
         **word_scores(searched, truths),
+        **word_error_interval(searched, scored),
         **strongest(baselines, lower=["word_error"]),
         "character_error": error_rate(*character_errors(searched, truths)),
         "greedy_word_error": error_rate(*word_errors(greedy, truths)),
@@ -187,23 +189,19 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     given = {name: value for name in ("beam", "lm_weight") if (value := getattr(options, name)) is not None}
     settings, out = replace(run.settings, **given), options.out
     writing.check_table_name(out)
-    if out is not None and any(out.resolve() == Path(each).resolve() for each in options.inputs):
-        raise sw.UserError(f"{out} is an input, and would be replaced; give --out another name")
     spoken = read_inputs(options.inputs)
     recordings = [each.audio for each in spoken]
     heard = audio.describe_audio(recordings, run.facts["sample_rate"])
     say_read(", ".join(options.inputs[:3]), {"inputs": counted(len(spoken), "utterances"), "audio": heard})
     texts = (searched for searched, _ in build_transcriber(run, settings)(recordings))
-    table = zip((each.name for each in spoken), texts, strict=True)
     if out is None or out.name != "text":
-        writing.write_table(out, ["audio", "text"], table, header=out is not None, delimiter="\t")
+        given_rows = (each.cells if out and each.cells else [("audio", each.name)] for each in spoken)
+        write_predictions(out, ["text"], zip(given_rows, zip(texts), strict=True))
         return
-    if out.exists() and paths.child(out.parent, "wav.scp"):
-        raise sw.UserError(f"{out} holds a Kaldi data folder's transcripts; give --out a place in another folder")
     if spaced := [each.name for each in spoken if len(each.name.split()) != 1]:
         raise sw.UserError(f"Kaldi's text cannot hold a name with spaces, such as {spaced[0]!r}; give --out a table")
     with writing.open_text(out) as file:
-        file.writelines(f"{name} {text}".rstrip() + "\n" for name, text in table)
+        file.writelines(f"{each.name} {text}".rstrip() + "\n" for each, text in zip(spoken, texts, strict=True))
 
 
 def export(run: sw.Run[Settings]) -> sw.Export | sw.ExportFolder:
@@ -219,4 +217,12 @@ def export(run: sw.Run[Settings]) -> sw.Export | sw.ExportFolder:
         outputs=["log_probabilities", "frames"],
         dynamic={"features": {0: "batch", 1: "time"}, "lengths": {0: "batch"}},
         documents={"symbols.txt": "\n".join([*symbols, ""]), "fbank.conf": front_end.extractor.as_config()},
+        instructions=(
+            f"- Mix the audio to one channel at {front_end.rate} Hz, with a full scale of 32768. `features` are "
+            f"its Kaldi "
+            "filterbanks under `fbank.conf`, padded with 0, and `lengths` counts each recording's frames.\n"
+            "- `log_probabilities` has a column for each line of `symbols.txt`, and only its first `frames` "
+            "rows count. "
+            "Take the likeliest symbol of each, merge repeats, and drop `<blank>`."
+        ),
     )

@@ -9,22 +9,29 @@ import samplewise as sw
 from samplewise.errors import suggest
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.paths import Part
+from samplewise.formats.speech.audio import audio_keys
 from samplewise.formats.speech.transcripts import Spoken, find_lists, read_spoken
 from samplewise.formats.summary import counted
+from samplewise.recipes._shared.splits import Pool, Rows, picked, rule_of
 from samplewise.recipes.transcribe.settings import Settings
 from samplewise.recipes.transcribe.text import normalised
+from samplewise.runs.migrations import splits as earlier
+
+_FEWEST_RECORDINGS = 5
+"""With fewer, holding one out would cost training too much."""
 
 
 class Parts:
     """Reads a list when a part first needs it. What is bad in any of them collects in `bad`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, run: sw.Run[Settings]) -> None:
+        settings = run.settings
         if settings.data is None:
             raise sw.UserError(
                 "there are no data; give --data a folder with train/wav.scp and train/text, "
                 "or with a train.csv that has the columns audio and text"
             )
-        self.settings = settings
+        self.run, self.settings = run, settings
         self._data = settings.data
         self.bad = BadItems("utterances")
         self._read = cache(self._read_list)
@@ -45,17 +52,55 @@ class Parts:
             return self._said_by(speakers, f"--{part}-speakers")
         if part == "test":
             return self._listed("test")
-        if settings.validation_data or settings.validation_speakers or self._listed("validation"):
+        if part == "validation" and self._has_own_validation():
             return self._listed(part)
-        rest, held_out = _split_off(self._listed("train"), settings.validation_share)
-        return rest if part == "train" else held_out
+        return picked(self._listed("train"), self._pool.to_score(part))
+
+    def cut(self) -> None:
+        """Hold out the validation split if there is none, and tie the run to its audio."""
+        if not (count := len(self._listed("train"))):
+            self.settle()
+            raise sw.UserError(f"{self._data} has too few words to train and validate on; give it a training split")
+        share = self.settings.validation_share or min(
+            0.5, 1 / count
+        )  # the best checkpoint has to be chosen on something
+        try:
+            self._pool.cut(validation=0 if self._has_own_validation() else share, test=0)
+        except sw.UserError:
+            self.settle()  # bad rows are the likelier cause
+            raise
+
+    def _has_own_validation(self) -> bool:
+        return bool(self.settings.validation_data or self.settings.validation_speakers or self._listed("validation"))
+
+    @cached_property
+    def _pool(self) -> Pool:
+        spoken, settings = self._listed("train"), self.settings
+        groups = None
+        if settings.group_by:
+            groups = [each.group or (each.speaker if settings.group_by == "speaker" else "") for each in spoken]
+        elif _FEWEST_RECORDINGS <= len({each.audio.path for each in spoken}) < len(spoken):
+            # Segments of one recording stay together.
+            keys = audio_keys(each.audio._replace(start=0, stop=0, channel=None) for each in spoken)
+            groups = [*map(str, keys)]
+
+        def cut_earlier() -> Rows | None:
+            share = None if self._has_own_validation() else settings.validation_share
+            rows = earlier.utterances([each.name for each in spoken], share)
+            return rows if fingerprint(picked(spoken, rows["train"])) == self.run.facts["utterances"] else None
+
+        return Pool(self.run, audio_keys(each.audio for each in spoken), cut_earlier, groups)
 
     def elsewhere(self, data: Path, part: Part) -> list[Spoken]:
         """Return a part of data that are not trained on, or all of them if they have no parts."""
         lists = find_lists(data)
         if part not in lists and None not in lists:
             raise sw.UserError(f"{data} has no {part} split; name one Kaldi data folder or table in it")
-        return [each for each in self._read(lists.get(part) or lists[None]) if each.part in (None, part)]
+        spoken = [each for each in self._read(lists.get(part) or lists[None]) if each.part in (None, part)]
+        is_unsplit = part == "test" and part not in lists and all(each.part is None for each in spoken)
+        if is_unsplit and (rule := rule_of(self.run)):
+            rule.check_unseen(audio_keys(each.audio for each in spoken), data)
+        return spoken
 
     def settle(self) -> None:
         self.bad.settle(self._count + self.bad.count)
@@ -107,10 +152,3 @@ class Parts:
 def fingerprint(spoken: Sequence[Spoken]) -> int:
     """A checksum of the transcripts and the lengths, which stay the same when the files move."""
     return zlib.crc32("\n".join(f"{each.audio.stop - each.audio.start} {each.text}" for each in spoken).encode())
-
-
-def _split_off(spoken: Sequence[Spoken], share: float) -> tuple[list[Spoken], list[Spoken]]:
-    """Return the rest and a share of the utterances. Their names decide, and not their folders or order."""
-    ranks = [zlib.crc32(each.name.replace("\\", "/").rpartition("/")[2].encode()) for each in spoken]
-    chosen = set(sorted(range(len(spoken)), key=ranks.__getitem__)[: max(1, round(share * len(spoken)))])
-    return [each for number, each in enumerate(spoken) if number not in chosen], [spoken[n] for n in sorted(chosen)]

@@ -31,7 +31,7 @@ def build_transcriber(run: sw.Run[Settings], settings: Settings) -> Transcriber:
 def training_of(run: sw.Run[Settings]) -> list[Spoken]:
     """Return the utterances that the run was trained on, or none if `--data` names others."""
     with suppress(sw.UserError):  # other data need not have the speakers that the run holds out
-        if fingerprint(training := Parts(run.settings)["train"]) == run.facts["utterances"]:
+        if fingerprint(training := Parts(run)["train"]) == run.facts["utterances"]:
             return training
     return []
 
@@ -60,6 +60,13 @@ def untuned_scores(
 
 def word_scores(guesses: Iterable[str], truths: Sequence[str]) -> dict[str, float]:
     return {"word_error": error_rate(*word_errors(guesses, truths))}
+
+
+def word_error_interval(guesses: Sequence[str], spoken: Sequence[Spoken]) -> dict[str, float]:
+    errors, words = zip(
+        *(word_errors([guess], [each.text]) for guess, each in zip(guesses, spoken, strict=True)), strict=True
+    )
+    return sw.interval("word_error", errors, words, groups=[each.group for each in spoken])
 
 
 def read_inputs(inputs: Sequence[str]) -> list[Spoken]:

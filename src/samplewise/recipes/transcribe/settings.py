@@ -2,20 +2,22 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar
 
 import samplewise as sw
 from samplewise.formats.speech.audio import HIGHEST_RATE, LOWEST_RATE
 from samplewise.recipes._shared.hub import resolved
 from samplewise.recipes._shared.learners import AdamWSettings
 from samplewise.recipes._shared.settings import AUTO
+from samplewise.recipes._shared.splits import Grouping, SplitFacts
+from samplewise.recipes._shared.table_flags import PathColumn, TextColumn
 
 _FROM_SCRATCH = {"lr": 4e-3, "dropout": 0.1, "schedule": "15 epochs", "lm_weight": 1.0}
 _PRETRAINED = {"lr": 5e-5, "dropout": 0.0, "schedule": "3 epochs", "lm_weight": 0.5}
 
 
 @dataclass(frozen=True)
-class Settings(AdamWSettings):
+class Settings(Grouping, PathColumn, TextColumn, AdamWSettings):
     """Turn speech into text. --data holds Kaldi data folders, or tables with the columns audio and text."""
 
     may_change = ("backbone", "beam", "lm_weight", "loaders")
@@ -98,7 +100,7 @@ class Settings(AdamWSettings):
 
 
 @dataclass(frozen=True)
-class PredictOptions(sw.StandardPredictOptions):
+class PredictOptions(PathColumn, sw.StandardPredictOptions):
     """Print each recording's name and words. --out is a table, or a Kaldi file if it is called text."""
 
     inputs_are = "Audio files, folders of them, Kaldi data folders, or tables with a column audio."
@@ -109,7 +111,7 @@ class PredictOptions(sw.StandardPredictOptions):
     """The weight of the character n-gram model. By default, the run's."""
 
 
-class Facts(TypedDict):
+class Facts(SplitFacts):
     alphabet: list[str]
     sample_rate: int
     backbone: dict[str, Any] | None

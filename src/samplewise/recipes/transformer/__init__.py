@@ -18,11 +18,12 @@ from samplewise.recipes._shared.baselines import Scores, fitted_to_training, str
 from samplewise.recipes._shared.sentences.lines import beside, encoded, tell_unknown, with_text, without_long
 from samplewise.recipes._shared.sentences.outputs import check_text_name, write_rows
 from samplewise.recipes._shared.sentences.rows import END, PAD, map_lines, previous_tokens
+from samplewise.recipes._shared.usage import tokens_are
 from samplewise.recipes.transformer import backbone
 from samplewise.recipes.transformer.backbone import Backbone
 from samplewise.recipes.transformer.memory import recalled
 from samplewise.recipes.transformer.model import Transformer
-from samplewise.recipes.transformer.scores import error_rates, forced_scores, translation_scores
+from samplewise.recipes.transformer.scores import error_intervals, error_rates, forced_scores, translation_scores
 from samplewise.recipes.transformer.search import Hypothesis, beam_search
 from samplewise.recipes.transformer.settings import Facts, PredictOptions, Settings
 from samplewise.recipes.transformer.text import Examples, Tokenizer, Translation, characters, learn_vocabulary, parts_of
@@ -91,7 +92,12 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     model = trained_model(run, coder)
     forced = run.evaluator(model, objective_for(settings)).evaluate(batches_of(run, coder.examples(pairs)))
     outputs = [each.text for each in translations(run, model, coder, lines)]
-    return score(outputs) | forced | strongest(rivals, lower=["token_error", "sequence_error"])
+    return (
+        score(outputs)
+        | error_intervals(outputs, accepted, unit)
+        | forced
+        | strongest(rivals, lower=["token_error", "sequence_error"])
+    )
 
 
 def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
@@ -117,7 +123,7 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
         )
     columns = {"output": 0} | ({"score": 4} if options.scores else {})
     rows = ([each.text, each.score][: len(columns)] for each in found)
-    write_rows(options.out, columns, beside(lines, rows, len(columns)), header=False)
+    write_rows(options.out, columns, beside(lines, rows, len(columns)), header=False, inputs=lines)
 
 
 def export(run: sw.Run[Settings]) -> sw.Export | sw.ExportFolder:
@@ -133,6 +139,13 @@ def export(run: sw.Run[Settings]) -> sw.Export | sw.ExportFolder:
         outputs=["logits"],
         dynamic={"source": {0: "batch", 1: "source_time"}, "prefix": {0: "batch", 1: "time"}},
         documents={"vocabulary.txt": vocabulary.as_text()},
+        instructions=(
+            f"- {tokens_are(run.settings.units[0])}\n"
+            "- `source` ends with `<eos>`, and `prefix` is `<bos>` and the output so far. Pad both on the right "
+            "with 0.\n"
+            f"- `logits` scores the token after each of `prefix`. The output is in {run.settings.tokens}, and "
+            f"ends at `<eos>`."
+        ),
     )
 
 

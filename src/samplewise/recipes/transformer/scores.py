@@ -28,13 +28,22 @@ def error_rates(outputs: Sequence[str], references: Sequence[Sequence[str]], spl
     >>> error_rates(["a b", "a x c"], [["a", "a b"], ["a b c"]], str.split)
     {'token_error': 0.2, 'sequence_error': 0.5}
     """
+    edits, lengths = _edits(outputs, references, split)
+    return {"token_error": sum(edits) / sum(lengths), "sequence_error": sum(map(bool, edits)) / len(edits)}
+
+
+def error_intervals(outputs: Sequence[str], references: Sequence[Sequence[str]], split: Split) -> dict[str, float]:
+    edits, lengths = _edits(outputs, references, split)
+    return sw.interval("token_error", edits, lengths) | sw.interval("sequence_error", [*map(bool, edits)])
+
+
+def _edits(outputs: Sequence[str], references: Sequence[Sequence[str]], split: Split) -> tuple[list[int], list[int]]:
     distance = require("rapidfuzz.distance.Levenshtein", extra="text").distance
     closest = [
         min((distance(list(split(output)), tokens), len(tokens)) for tokens in map(list, map(split, accepted)))
         for output, accepted in zip(outputs, references, strict=True)
     ]
-    edits, lengths = zip(*closest, strict=True)
-    return {"token_error": sum(edits) / sum(lengths), "sequence_error": sum(map(bool, edits)) / len(edits)}
+    return [edits for edits, _ in closest], [length for _, length in closest]
 
 
 def translation_scores(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:

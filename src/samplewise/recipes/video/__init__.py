@@ -1,6 +1,6 @@
 """Action classification with 3-D convolutions."""
 
-from itertools import chain
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,11 +8,11 @@ from torch.nn import functional as F
 
 import samplewise as sw
 from samplewise.compat import cntk
-from samplewise.formats import paths
 from samplewise.formats.bad_items import BadItems
-from samplewise.formats.tables.writing import check_table_name, write_table
-from samplewise.formats.video.video_lists import Video
-from samplewise.formats.video.video_sets import classes_of, fingerprint
+from samplewise.formats.tables.predictions import files_to_predict, write_predictions
+from samplewise.formats.tables.writing import check_table_name
+from samplewise.formats.video.video_lists import Video, listed_videos
+from samplewise.formats.video.video_sets import classes_of
 from samplewise.formats.video.videos import SUFFIXES, Undecodable
 from samplewise.recipes._shared import learners
 from samplewise.recipes._shared.baselines import if_possible
@@ -20,13 +20,12 @@ from samplewise.recipes._shared.confusion import ConfusionAtEnd, draw_confusion
 from samplewise.recipes.video.baseline import regression_accuracy
 from samplewise.recipes.video.clips import Clips, open_cache, spaced_clips
 from samplewise.recipes.video.model import Classifier, build_model, colour_channels
-from samplewise.recipes.video.parts import divide, read_parts, say_what_was_read, scored_videos
+from samplewise.recipes.video.parts import divide, read_parts, say_what_was_read, scored_videos, trained_videos
 from samplewise.recipes.video.scoring import (
     in_order,
     log_probabilities,
     predicted_classes,
     predictions,
-    wilson_interval,
 )
 from samplewise.recipes.video.settings import Facts, PredictOptions, Settings
 
@@ -74,22 +73,13 @@ def train(run: sw.Run[Settings]) -> None:
 def choose_videos(run: sw.Run[Settings]) -> tuple[list[Video], list[Video]]:
     """Return the training and the validation videos, decoded, and remember what `evaluate` needs to know."""
     settings, parts = run.settings, read_parts(run)
-    training, validation = divide(run, parts)
+    cut = divide(run, parts)
+    training, validation = cut["train"], cut["validation"]
     classes = classes_of(training)
     if len(classes) < 2:
         raise sw.UserError(f"{settings.data} has only the class {classes[0]!r} to train on; add videos of another")
-    if settings.validation_share and not validation:
-        raise sw.UserError(
-            f"{settings.data}: no group can be held out for validation without emptying a class; "
-            "add videos from other groups, or give --validation-share 0"
-        )
-    run.remember(
-        classes=classes,
-        training_videos=len(training),
-        fingerprints=[fingerprint(training), fingerprint(validation)],
-        unsplit=None if "test" in parts else fingerprint(parts["train"]),
-    )
-    say_what_was_read(run, parts, training, validation)
+    run.remember(classes=classes, training_videos=len(training))
+    say_what_was_read(run, parts, cut)
     return training, validation
 
 
@@ -115,20 +105,15 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     parts = read_parts(run)
     test = Clips(run, scored_videos(run, parts))
     batches = in_order(run, test)
-    if run.settings.confusion is not None:
-        predicted = predicted_classes(trainer, batches)
-        if run.workers.is_leader:
-            draw_confusion(
-                run.settings.confusion, test.targets, predicted, run.facts["classes"], run.settings.split.title()
-            )
+    predicted = predicted_classes(trainer, batches).numpy()
+    if run.settings.confusion is not None and run.workers.is_leader:
+        draw_confusion(
+            run.settings.confusion, test.targets, predicted, run.facts["classes"], run.settings.split.title()
+        )
     metrics = trainer.evaluate(batches)
-    low, high = wilson_interval(metrics["accuracy"], len(test))
-    metrics |= {"accuracy_low": low, "accuracy_high": high}
+    metrics |= sw.interval("accuracy", predicted == test.targets, groups=[video.group for video in test.videos])
     with if_possible():
-        training = divide(run, parts)[0]
-        if fingerprint(training) != run.facts["fingerprints"][0]:
-            raise sw.UserError(f"{run.settings.data} does not hold the videos that the run was trained on")
-        metrics["baseline_accuracy"] = regression_accuracy(Clips(run, training), test)
+        metrics["baseline_accuracy"] = regression_accuracy(Clips(run, trained_videos(run, parts)), test)
     return metrics | {"videos": len(test)}
 
 
@@ -137,10 +122,11 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
         raise sw.UserError(f"--top={options.top} is out of range; give a whole number from 1 up")
     check_table_name(options.out)
     top = min(options.top, len(run.facts["classes"]))
-    rows = predictions(run, paths.expand(options.inputs, SUFFIXES, "videos"), top)
-    first = next(rows)  # before --out is opened, so that a failure leaves an older result as it is
-    names = ["path", *(f"{name}_{rank}" for rank in range(1, top + 1) for name in ("class", "probability"))]
-    write_table(options.out, names, chain([first], rows), header=False, delimiter="\t", decimals=4)
+    bad = BadItems("rows")
+    inputs = files_to_predict(options.inputs, SUFFIXES, "videos", partial(listed_videos, bad=bad))
+    bad.settle(len(inputs) + bad.count)
+    names = [f"{name}_{rank}" for rank in range(1, top + 1) for name in ("class", "probability")]
+    write_predictions(options.out, names, predictions(run, inputs, top), decimals=4)
 
 
 def export(run: sw.Run[Settings]) -> sw.Export:
@@ -152,4 +138,18 @@ def export(run: sw.Run[Settings]) -> sw.Export:
         outputs=["logits"],
         dynamic={"clips": {0: "batch"} if settings.preset else {0: "batch", 2: "time"}},
         documents={"labels.txt": "".join(f"{name}\n" for name in run.facts["classes"])},
+        instructions=instructions(settings),
+    )
+
+
+def instructions(settings: Settings) -> str:
+    assert settings.image_size is not None
+    (frames, height, width), colours = settings.clip_shape, "R, G and B" if colour_channels(settings) == 3 else "grey"
+    return (
+        f"- `clips` is [batch, channels, time, height, width] in {colours}, from 0 to 255, with the top row first.\n"
+        f"- Turn the video upright, bring it to {settings.frame_rate:g} frames a second, and scale all of each frame "
+        f"to {settings.image_size[1]} wide by {settings.image_size[0]} high, by averaging areas. Then take the "
+        f"central {width} by {height} pixels of {frames} frames. A shorter video repeats its last frame.\n"
+        "- `logits` has a column for each line of `labels.txt`. `samplewise predict` averages the softmax of "
+        f"{settings.clips} evenly spaced clips."
     )

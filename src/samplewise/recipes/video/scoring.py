@@ -10,12 +10,11 @@ from torch import Tensor
 
 import samplewise as sw
 from samplewise.formats.bad_items import BadItems
+from samplewise.formats.tables.predictions import Given
 from samplewise.formats.video.videos import Undecodable
 from samplewise.recipes.video.clips import Clips, open_cache, spaced_clips
 from samplewise.recipes.video.model import Classifier, build_model
 from samplewise.recipes.video.settings import Settings
-
-_NORMAL_95 = 1.959964
 
 
 def log_probabilities(model: Classifier, clips: Tensor) -> Tensor:
@@ -37,21 +36,11 @@ def predicted_classes(trainer: sw.Trainer, batches: sw.Batches) -> Tensor:
     return classes
 
 
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    """The 95% interval of a share of `count` independent trials.
-
-    >>> [round(end, 4) for end in wilson_interval(0.5, 100)]
-    [0.4038, 0.5962]
-    """
-    prior = _NORMAL_95**2 / count
-    centre, reach = share + prior / 2, math.sqrt(prior * share * (1 - share) + prior**2 / 4)
-    low, high = (centre - reach) / (1 + prior), (centre + reach) / (1 + prior)
-    return low if share > 0 else 0.0, high if share < 1 else 1.0
-
-
-def predictions(run: sw.Run[Settings], files: list[Path], top: int) -> Iterator[list[object]]:
+def predictions(
+    run: sw.Run[Settings], files: list[tuple[Path, Given]], top: int
+) -> Iterator[tuple[Given, list[object]]]:
     model, classes, bad = run.load(build_model(run)), run.facts["classes"], BadItems("videos")
-    for file in files:
+    for file, given in files:
         try:
             # These videos are read once, so they stay out of the lasting cache.
             with tempfile.TemporaryDirectory() as folder:
@@ -62,5 +51,5 @@ def predictions(run: sw.Run[Settings], files: list[Path], top: int) -> Iterator[
         with torch.no_grad():
             best = log_probabilities(model, clips[None].to(run.device))[0].exp().topk(top)
         ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        yield [str(file), *(cell for number, chance in ranked for cell in (classes[number], chance))]
+        yield given, [cell for number, chance in ranked for cell in (classes[number], chance)]
     bad.settle(len(files), lenient=True)

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal, TypedDict
+from typing import ClassVar, Literal
 
 import samplewise as sw
 from samplewise.recipes._shared.learners import AdamWSettings
 from samplewise.recipes._shared.settings import AUTO
+from samplewise.recipes._shared.splits import SplitFacts
+from samplewise.recipes._shared.table_flags import LabelColumn, PathColumn
 
 _LIGHT = {
     "batch": 16,
@@ -29,7 +31,7 @@ _CNTK = {
 
 
 @dataclass(frozen=True)
-class Settings(AdamWSettings):
+class Settings(PathColumn, LabelColumn, AdamWSettings):
     """Classify videos. --data is a folder per class, or a list. Many defaults follow from --preset."""
 
     may_change = ("clips",)
@@ -68,6 +70,9 @@ class Settings(AdamWSettings):
     validation_share: float | None = None
     """The share of the training videos that is held out, in whole groups, if there is no validation split.
     By default 0.2, or 0 if most classes have fewer than 5 groups."""
+    group_by: str | None = None
+    """The list's column that names each clip's recording, scene or person: by default, group.
+    Give 'file' if no two videos share a recording. Without groups, nothing is held out."""
     cache: Path | None = None
     """Where decoded videos are kept. By default, ~/.cache/samplewise/clips."""
     confusion: Path | None = None
@@ -107,18 +112,15 @@ class Settings(AdamWSettings):
 
 
 @dataclass(frozen=True)
-class PredictOptions(sw.StandardPredictOptions):
+class PredictOptions(PathColumn, sw.StandardPredictOptions):
     """Print a line per video: its path, then the likeliest classes, each with its probability."""
 
-    inputs_are = "Video files, or folders of them."
+    inputs_are = "Video files, folders of them, or tables that list them."
 
     top: int = 3
     """How many classes to give."""
 
 
-class Facts(TypedDict):
+class Facts(SplitFacts):
     classes: list[str]
     training_videos: int
-    fingerprints: list[int]
-    """Of the training and the validation split."""
-    unsplit: int | None

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 import samplewise as sw
+from samplewise.recipes._shared.sentences.lines import LineOptions, with_text
 from samplewise.recipes._shared.sentences.outputs import write_rows
 from samplewise.recipes._shared.text import prediction, training
 from samplewise.recipes._shared.text.model import LanguageModel
@@ -34,15 +35,15 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
         raise sw.UserError("inputs are scored, and --prompt is continued; give one or the other")
     model = run.load(build_model(run))
     if options.inputs:
-        sentences = (line for lines in options.input_lines() for line in lines if line.strip())
-        rows = prediction.score_rows(model, vocabulary_of(run), WORDS, sentences)
-        write_rows(options.out, prediction.SCORE_COLUMNS, rows)
+        lines = with_text(LineOptions(options.inputs, text_column=options.text_column).lines(run.settings.text_column))
+        rows = prediction.score_rows(model, vocabulary_of(run), WORDS, (line.text for line in lines))
+        write_rows(options.out, prediction.SCORE_COLUMNS, rows, inputs=lines)
     else:
         options.write(prediction.continuations(run, model, WORDS, [options.prompt_lines()], options))
 
 
 def export(run: sw.Run[Settings]) -> sw.Export:
-    return training.deployed(run, build_model(run))
+    return training.deployed(run, build_model(run), WORDS)
 
 
 def build_model(run: sw.Run[Settings]) -> LanguageModel:

@@ -4,6 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 Facts = dict[str, Any]
+_SPLIT_BY_POSITION = {
+    *("acoustic", "autoencoder", "basecaller", "flow", "gan", "group-activity", "image", "lyrics"),
+    *("speech-speaker", "transcribe", "transformer", "video"),
+}
 
 
 def settings(stored: Mapping[str, Any], old_names: Mapping[str, str]) -> dict[str, Any]:
@@ -15,6 +19,8 @@ def settings(stored: Mapping[str, Any], old_names: Mapping[str, str]) -> dict[st
 
 def facts(recipe: str, stored: Facts) -> Facts:
     """Take facts that have no format version. Those of a user's own recipe stay as they are."""
+    if recipe in _SPLIT_BY_POSITION:
+        stored = stored | {"hold_out": None}  # `splits` cuts their data
     return _FACTS[recipe](stored) if recipe in _FACTS else stored
 
 
@@ -39,6 +45,8 @@ def _images(stored: Facts) -> Facts:
 
 def _forecast(stored: Facts) -> Facts:
     """Version 1 learned without the scale that the files state, and did not know where in a pixel its tie point is."""
+    # Both releases multiplied by a stated scale of 10000, and read every calendar as the standard one.
+    stored = {"modis_divides": False, "calendar": None} | stored
     if "grid" not in stored:
         return {"context": False, "uses_stated_scale": True, "slack": 0.0} | stored
     upgraded = {"context": False, "uses_stated_scale": False, "slack": 0.5, "scaling": None} | stored

@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from samplewise.errors import UserError, suggest, warn
+from samplewise.home import cache_folder
 
 _URL = re.compile(r"([a-zA-Z][\w+-]+):(/*)(.*)", re.DOTALL)
 _PASSWORD_OR_QUERY = re.compile(r"^[^/]*:(?!\d+(/|$)).*@|\?")
@@ -51,7 +52,6 @@ def as_url(place: str | os.PathLike[str]) -> str | None:
 
 def local_path(url: str) -> Path:
     """Return the folder of the local copy. That of one URL never lies within that of another."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samplewise", "runs")
     protocol, _, rest = url.partition("://")
     name = "+".join(quote(part, safe="") for part in rest.strip("/").split("/"))
-    return Path(os.environ.get("SAMPLEWISE_LOCAL_COPIES") or cache, protocol, name).absolute()
+    return Path(os.environ.get("SAMPLEWISE_LOCAL_COPIES") or cache_folder("runs"), protocol, name).absolute()

@@ -8,16 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import takewhile
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO, NamedTuple
 
-from samplewise.errors import UserError, warn
+from samplewise.errors import UserError, warn, without_secrets
 from samplewise.runs.report.log import Curve, Numbers, read_log
 from samplewise.runs.toml import parse_toml
 
 _SIGNS_OF_A_RUN = ("metrics.jsonl", "summary.json", ".lock")
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 _LARGEST_DOCUMENT = 1 << 24
+_SECRET = re.compile(r"(^|_)(token|(api)?key|secret|password|passwd|credentials?|auth|connection_string)(_|$)", re.I)
 
 
 class Standing(NamedTuple):
@@ -47,7 +48,9 @@ class Record:
 
     def note(self, path: Path, problem: str) -> None:
         warn(f"{path}: {problem}")
-        self.notes.append(f"{path.relative_to(self.folder).as_posix()}: {problem}")
+        self.notes.append(
+            f"{path.relative_to(self.folder).as_posix()}: {problem}".replace(f"{self.folder}{os.sep}", "")
+        )
 
     def holds(self, path: Path) -> bool:
         """Reports get passed on, so a run folder from elsewhere must not draw its reader's files into one."""
@@ -103,7 +106,26 @@ def _read_run(name: str, folder: Path) -> Record:
 
 
 def _read_settings(record: Record, file: BinaryIO) -> None:
-    record.settings = parse_toml(file.read(_LARGEST_DOCUMENT).decode("utf-8-sig"))
+    stored = parse_toml(file.read(_LARGEST_DOCUMENT).decode("utf-8-sig"))
+    record.settings = {name: _public(name, value) for name, value in stored.items()}
+
+
+def _public(name: str, value: Any) -> Any:
+    """Reports get passed on, so they name a file without its folders, and hide a secret.
+
+    >>> _public("data", ["/home/me/rows.csv", "data/rows.csv"]), _public("api_key", "abc"), _public("tokens", "words")
+    (['.../rows.csv', 'data/rows.csv'], '(hidden)', 'words')
+    """
+    if isinstance(value, list):
+        return [_public(name, item) for item in value]
+    if isinstance(value, dict):
+        return {inner: _public(inner, item) for inner, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    if value and _SECRET.search(name):
+        return "(hidden)"
+    path = PureWindowsPath(value)  # it knows both kinds of slash
+    return f".../{path.name}" if path.root else without_secrets(value)
 
 
 def _read_log(record: Record, file: BinaryIO) -> None:

@@ -46,7 +46,7 @@ class LineOptions(sw.StandardPredictOptions):
                 lines += _numbered(_STANDARD_INPUT, _piped())
             # `Path.exists` would raise for a sentence that is too long to be a name.
             elif os.path.isfile(argument) or _FILE_NAME.fullmatch(argument):  # noqa: PTH113
-                lines += _trimmed(all_lines(self.not_replaced(existing(argument)), bad, self.text_column, names))
+                lines += _trimmed(all_lines(existing(argument), bad, self.text_column, names))
             elif re.search("[\ud800-\udfff]", argument):
                 raise sw.UserError(f"argument {place} is not UTF-8 text; type it in a UTF-8 terminal, or use a file")
             else:
@@ -55,11 +55,6 @@ class LineOptions(sw.StandardPredictOptions):
         if not with_text(lines):
             raise sw.UserError(f"{', '.join(self.inputs)} holds no text; give at least one sentence")
         return lines
-
-    def not_replaced(self, path: Path) -> Path:
-        if self.out is not None and self.out.exists() and self.out.samefile(path):
-            raise sw.UserError(f"{self.out} is an input, and would be replaced; give --out another name")
-        return path
 
 
 def short_enough(examples: Iterable[Example], splits: Sequence[Split], most: int, things: str) -> Iterator[Example]:

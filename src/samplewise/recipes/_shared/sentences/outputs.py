@@ -1,11 +1,14 @@
 """Writing what `predict` made of its lines, in the format that `--out` names."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from pathlib import Path
 
 import samplewise as sw
+from samplewise.formats.language.lines import Line
 from samplewise.formats.packed import plain_suffix
-from samplewise.formats.tables.writing import names_a_table, open_text, write_table
+from samplewise.formats.tables.predictions import Given, write_predictions
+from samplewise.formats.tables.writing import names_a_table, open_text
 
 # Any other suffix may be a language, as in test.de, and gets plain text.
 _OTHER_FORMATS = {
@@ -31,11 +34,23 @@ def write_lines(out: Path | None, lines: Iterable[str]) -> None:
 
 
 def write_rows(
-    out: Path | None, decimals: Mapping[str, int], rows: Iterable[Sequence[object]], *, header: bool = True
+    out: Path | None,
+    decimals: Mapping[str, int],
+    rows: Iterable[Sequence[object]],
+    *,
+    header: bool = True,
+    inputs: Sequence[Line] = (),
 ) -> None:
-    """Write a table with the columns of `decimals` if `out` names one, or else plain lines with tabs."""
+    """Write a table with the columns of `decimals` if `out` names one, or else plain lines with tabs.
+
+    In a table, each row begins with the line of `inputs` that it belongs to, or with that line's own row.
+    """
     if out is not None and names_a_table(out):
-        write_table(out, list(decimals), rows, header=header, decimals=decimals)
+        # The results that have a header as plain lines hold their input already.
+        given: Iterable[Given] = (line.cells or ([] if header else [("input", line.text)]) for line in inputs)
+        write_predictions(
+            out, list(decimals), zip(given if inputs else repeat(()), rows, strict=False), decimals=decimals
+        )
         return
 
     def line(row: Sequence[object]) -> str:

@@ -1,9 +1,10 @@
 """Training, validation and test splits, from files that have them or by holding lines out."""
 
-import zlib
+import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -14,6 +15,9 @@ from samplewise.formats.bad_items import BadItems
 from samplewise.formats.language.lines import Line
 from samplewise.formats.language.pairs import Holder
 from samplewise.formats.summary import counted, note, say_read
+from samplewise.formats.tables.cells import cell_in
+from samplewise.recipes._shared.splits import Pool, Rows
+from samplewise.runs.migrations import splits as earlier
 
 HELD_OUT_SHARE = 0.05
 HELD_OUT_MOST = 5000
@@ -41,14 +45,17 @@ class Parts(Generic[File, Example]):
         self._reader: Callable[[Sequence[File], BadItems], Iterable[Example]] = read
         self._things = things
         self._pool = next(part for part in ("train", "all", "validation", "test") if part in files)
-        self._cut = [part for part in ("validation", "test") if part not in files]
+        self._rows: Rows | None = None
 
     def remember(self, **facts: Any) -> None:
         """Settle the bad items of the training data, and tie the run to the rest."""
         if self._pool not in ("train", "all"):
             raise sw.UserError(f"{self._run.settings.data} has no training files; put 'train' in their names")
         self._check(self._pool, "validation")
-        self._run.remember(training_text=self._survey[0], held_out=self._cut, **facts)
+        pool, text = self._survey
+        share = min(HELD_OUT_SHARE, HELD_OUT_MOST / max(1, len(pool.keys)))
+        self._rows = pool.cut(**{part: 0 if part in self._files else share for part in ("validation", "test")})
+        self._run.remember(text=text, **facts)
 
     def say_read(self, training: int, validation: int, vocabulary: int) -> None:
         def described(part: str, count: int) -> str:
@@ -65,10 +72,13 @@ class Parts(Generic[File, Example]):
     def __getitem__(self, part: str) -> Iterator[Example]:
         if part != "train" and part in self._files:
             return self._read(part)
-        return (example for example in self._read(self._pool) if self._part_of(example) == part)
+        self._rows = self._rows or self._survey[0].as_trained()
+        assert self._rows is not None
+        return self._picked(self._rows[part])
 
     def are_as_trained(self) -> bool:
-        return bool(self._survey[0] == self._run.facts["training_text"])
+        pool, text = self._survey
+        return pool.as_trained() is not None and self._run.facts.get("text", text) == text
 
     def to_score(self) -> Iterator[Example]:
         """Return the split that `--split` names, or all of a file that the run was not split from."""
@@ -77,22 +87,17 @@ class Parts(Generic[File, Example]):
         if split != "train" and split in self._files:
             self._check(split)
             return self[split]
-        if split in ("train", *run.facts["held_out"]) and self.are_as_trained():
-            self._check(self._pool)
-            return self[split]
-        if split != "test":
-            raise sw.UserError(
-                f"{run.settings.data} is not the text that the run was trained on, and has no {split} split; "
-                "restore it, or leave out --split"
-            )
-        if "data" not in run.given:
-            raise sw.UserError(
-                f"{run.settings.data} has changed since training, so its test split is lost; name one with --data"
-            )
-        part = "validation" if "validation" in self._files else self._pool
-        self._check(part)
-        note(f"{run.settings.data} has no test split; scoring {'all' if part == 'all' else f'the {part} files'} of it")
-        return self._read(part)
+        if split == "test" and "data" in run.given and "validation" in self._files and not self.are_as_trained():
+            self._check("validation")
+            note(f"{run.settings.data} has no test split; scoring the validation files of it")
+            return self._read("validation")
+        self._check(self._pool)
+        return self._picked(self._survey[0].to_score(split))
+
+    def _picked(self, rows: np.ndarray) -> Iterator[Example]:
+        is_picked = np.zeros(len(self._survey[0].keys), bool)
+        is_picked[rows] = True
+        return compress(self._read(self._pool), is_picked)
 
     def _check(self, *parts: str) -> None:
         bad = BadItems(self._things)
@@ -103,45 +108,30 @@ class Parts(Generic[File, Example]):
         return iter(self._reader(self._files[part], BadItems(self._things)))
 
     @cached_property
-    def _survey(self) -> tuple[str, np.ndarray]:
-        """Return a fingerprint of the pool's text, and its distinct hashes in order."""
-        checksum = 0
+    def _survey(self) -> tuple[Pool, str]:
+        """Return the examples that parts are cut from, and a digest of all their text."""
+        run: sw.Run[Any] = self._run
+        column, groups, hashed = run.settings.group_by, list[str](), hashlib.sha256()
 
-        def hashes() -> Iterator[int]:
-            nonlocal checksum
+        def sources() -> Iterator[str]:
             for example in self._read(self._pool):
-                checksum = zlib.crc32(b"\t".join(map(_plain, example)) + b"\n", checksum)
-                yield _hash(example)
+                texts: list[str] = [_plain(line) for line in example]
+                hashed.update("\t".join([*texts, "\n"]).encode())
+                if column:
+                    groups.append(cell_in(example[0].cells, column))
+                yield texts[0]
 
-        every = np.fromiter(hashes(), np.uint32)
-        return f"{len(every)} lines, CRC-32 {checksum:08x}", np.unique(every)
+        def cut_earlier() -> Rows | None:
+            texts = ([_plain(line).encode() for line in example] for example in self._read(self._pool))
+            return earlier.sentences(run.facts, texts)
 
-    @cached_property
-    def _bounds(self) -> tuple[int, int]:
-        hashes = self._survey[1]
-        if len(hashes) < 3:
-            raise sw.UserError(
-                f"{self._run.settings.data} has too few different lines to hold any out; "
-                "give at least 3, or a folder with train, valid and test files"
-            )
-        size = min(max(1, round(HELD_OUT_SHARE * len(hashes))), HELD_OUT_MOST)
-        return int(hashes[size]), int(hashes[2 * size])
-
-    def _part_of(self, example: Example) -> str:
-        if not self._cut:
-            return "train"
-        value, (test_end, validation_end) = _hash(example), self._bounds
-        part = "test" if value < test_end else "validation" if value < validation_end else "train"
-        return part if part in self._cut else "train"
+        keys = sw.HoldOut.keys(sources())
+        return Pool(run, keys, cut_earlier, groups if column else None), hashed.hexdigest()
 
 
 def _files_of(holder: Path | Holder) -> Sequence[Path]:
     return [holder] if isinstance(holder, Path) else holder.files
 
 
-def _plain(line: Line) -> bytes:
-    return " ".join(line.text.split()).encode()
-
-
-def _hash(example: tuple[Line, ...]) -> int:
-    return zlib.crc32(_plain(example[0]))
+def _plain(line: Line) -> str:
+    return " ".join(line.text.split())

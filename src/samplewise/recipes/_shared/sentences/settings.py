@@ -3,17 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, TypedDict
+from typing import ClassVar, NotRequired
 
 from torch import nn
 
 import samplewise as sw
 from samplewise.formats.language.vocabulary import SPECIALS, Vocabulary
 from samplewise.recipes._shared.learners import AdamWSettings, build_learner, decay_groups
+from samplewise.recipes._shared.splits import (
+    Grouping,
+    SplitFacts,
+)
 
 
 @dataclass(frozen=True)
-class SentenceSettings(AdamWSettings):
+class SentenceSettings(Grouping, AdamWSettings):
     may_change: ClassVar[tuple[str, ...]] = ("max_length",)
     old_names: ClassVar[Mapping[str, str]] = {"clip": "max_grad_norm"}
 
@@ -54,8 +58,6 @@ class SentenceSettings(AdamWSettings):
         return build_learner(self.optimizer, groups, peak=self.lr, lr=rate, clip=clip, adam={"betas": (0.9, 0.98)})
 
 
-class SentenceFacts(TypedDict):
-    training_text: str
-    """Its size and checksum."""
-    held_out: list[str]
-    """The splits that were cut from it."""
+class SentenceFacts(SplitFacts):
+    text: NotRequired[str]
+    """The digest of the text that the splits are cut from."""

@@ -25,7 +25,7 @@ def baseline_accuracies(run: sw.Run[Any], scored: Corpus, speakers: Speakers) ->
         if training.lengths.sum() != sum(run.facts["state_counts"]):
             raise sw.UserError(f"{training.files.features} is not what the run was trained on")
         if len(training) > _MOST_UTTERANCES:
-            training = training.split_off(_MOST_UTTERANCES / len(training))[1]
+            training = training.sample(_MOST_UTTERANCES)
         states = len(run.facts["state_counts"])
         metrics["baseline_frame_accuracy"] = _accuracy(_frames(training), _frames(scored), states)
         names = run.facts["speakers"] if speakers == "labels" else []

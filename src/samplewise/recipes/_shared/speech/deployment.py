@@ -39,12 +39,20 @@ def export_speech(
     noise = torch.randn(len(EXAMPLE_LENGTHS), max(EXAMPLE_LENGTHS), run.facts["columns"])
     named: Mapping[str, Sequence[str] | None] = {"states": run.facts["states"], **lists}
     documents = {f"{name}.txt": "".join(f"{line}\n" for line in lines) for name, lines in named.items() if lines}
+    source, by_speaker = "as in the training files", getattr(run.settings, "normalize", None) == "speaker"
     if stored := run.facts.get("extractor"):
         documents[f"{stored['kind']}.conf"] = Extractor(**stored).as_config()
+        source = f"as Kaldi computes them under `{stored['kind']}.conf` from audio with a full scale of 32768"
     return sw.Export(
         Spliced(model, function, run.settings.context),
         inputs={"features": normalise.mean + normalise.deviation * noise, "lengths": torch.tensor(EXAMPLE_LENGTHS)},
         outputs=outputs,
         dynamic={"features": {0: "batch", 1: "time"}, "lengths": {0: "batch"}},
         documents=documents,
+        instructions=(
+            f"- `features` has a row a frame, {source}, padded with 0. `lengths` counts the frames.\n"
+            + "- First give each speaker's features a mean of 0 and a variance of 1.\n" * by_speaker
+            + "- The model standardises the columns and splices their context itself.\n"
+            "- The scores have a column for each state, by its id or its line in `states.txt`, from 0."
+        ),
     )

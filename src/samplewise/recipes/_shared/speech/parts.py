@@ -15,6 +15,8 @@ from samplewise.formats.speech.speech_targets import States
 from samplewise.formats.summary import counted, listed, note, say_read
 from samplewise.recipes._shared.speech.extraction import choose_extractor, corpus_settings, extractor_of
 from samplewise.recipes._shared.speech.settings import CorpusSettings
+from samplewise.recipes._shared.splits import Pool, Rows, rule_of
+from samplewise.runs.migrations import splits as earlier
 
 MOST_UNLISTED_STATES = 200_000
 
@@ -66,7 +68,12 @@ def training_parts(run: sw.Run[Any], speakers: Speakers = None) -> tuple[Corpus,
     parts = _Parts(run, states._replace(size=size), whole.columns, speakers, {files: whole})
     if settings.test_speakers:  # a misspelt name must not show only after training
         parts.said_by("test")
+    share = 0 if _has_own_validation(settings) else settings.validation_share
+    if not share and not _has_own_validation(settings):
+        share = 1 / len(whole)  # the best checkpoint has to be chosen on something
+    parts.pool().cut(validation=min(share, 0.99), test=0)
     training, validation = parts.training(), parts.validation()
+    run.remember(targets=sw.digest(training.targets(number).astype(np.int64) for number in range(len(training))))
     counts = np.zeros(size, np.int64)
     for number in range(len(training)):
         np.add.at(counts, training.targets(number), 1)
@@ -117,10 +124,13 @@ class _Parts:
     opened: dict[PartFiles, Corpus]
 
     def training(self) -> Corpus:
-        settings = corpus_settings(self.run)
-        rest = self._without_held_out(_training_files(settings))
-        has_own = settings.validation_speakers or part_files(settings, "validation")
-        return rest if has_own else _with_some_held_out(rest, settings)[0]
+        return self._rest().subset(self.pool().to_score("train").tolist())
+
+    def pool(self) -> Pool:
+        return _pool(self.run, self._rest(), self._open(_training_files(corpus_settings(self.run))))
+
+    def _rest(self) -> Corpus:
+        return self._without_held_out(_training_files(corpus_settings(self.run)))
 
     def validation(self) -> Corpus:
         settings = corpus_settings(self.run)
@@ -128,7 +138,7 @@ class _Parts:
             return self.said_by("validation")
         if own := part_files(settings, "validation"):
             return self._without_held_out(own)
-        return _with_some_held_out(self._without_held_out(_training_files(settings)), settings)[1]
+        return self._rest().subset(self.pool().to_score("validation").tolist())
 
     def said_by(self, part: str) -> Corpus:
         """Return all that the speakers held out for a part say, in any list."""
@@ -173,8 +183,10 @@ def held_out_part(run: sw.Run[Any], speakers: Speakers = None) -> Corpus:
         raise sw.UserError(f"{settings.data or run.folder} has no test split; {cure}")
     test = _labelled(run, files, _stored_states(run), run.facts["columns"], speakers)
     is_unsplit = settings.test_features is None and "test" not in find_parts(settings.data or files.features)
-    if is_unsplit and test.fingerprint() == run.facts["utterances"]:
+    if is_unsplit and (test.fingerprint() == run.facts["utterances"] or "data" not in run.given):
         raise sw.UserError(f"{settings.data} has no test split, and the model was trained on all of it; {cure}")
+    if is_unsplit and (rule := rule_of(run)):
+        rule.check_unseen(test.keys(), settings.data)
     return test
 
 
@@ -185,12 +197,20 @@ def _training_files(settings: CorpusSettings) -> PartFiles:
     return files
 
 
-def _with_some_held_out(whole: Corpus, settings: CorpusSettings) -> tuple[Corpus, Corpus]:
-    if len(whole) < 2 or not len((parts := whole.split_off(settings.validation_share))[0]):
-        raise sw.UserError(
-            f"{whole.files.features} has too few utterances to hold some out; add more, or --validation-features"
-        )
-    return parts
+def _has_own_validation(settings: CorpusSettings) -> bool:
+    return bool(settings.validation_speakers or part_files(settings, "validation"))
+
+
+def _pool(run: sw.Run[Any], rest: Corpus, whole: Corpus) -> Pool:
+    """`rest` is the `whole` training list without the speakers who are held out by name."""
+    settings = corpus_settings(run)
+
+    def cut_earlier() -> Rows | None:
+        names, share = [each.name for each in rest.utterances], settings.validation_share
+        rows = earlier.utterances(names, None if _has_own_validation(settings) else share)
+        return rows if whole.fingerprint() == run.facts["utterances"] else None
+
+    return Pool(run, rest.keys(), cut_earlier, rest.speakers() if settings.group_by else None)
 
 
 def _described(corpus: Corpus) -> str:

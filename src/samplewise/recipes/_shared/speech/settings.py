@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NotRequired, TypedDict
+from typing import Any, ClassVar, Literal, NotRequired
 
 import samplewise as sw
 from samplewise.recipes._shared.settings import RecipeSettings
+from samplewise.recipes._shared.splits import SplitFacts
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class CorpusSettings(RecipeSettings):
     """The level of an MLF's labels to train on, from 0."""
     validation_share: float = 0.05
     """The share of the training utterances that is held out, if there is no validation split."""
+    group_by: Literal["speaker"] | None = None
+    """Hold out whole speakers for that share."""
     most_left_out: float = 0.1
     """The share of a part's utterances that may lack matching targets. More is an error."""
     compute: Literal["mfcc", "fbank"] | None = None
@@ -62,11 +65,13 @@ class CorpusSettings(RecipeSettings):
             raise sw.UserError("--validation-features and --validation-speakers both name that split; give one")
 
 
-class SpeechFacts(TypedDict):
+class SpeechFacts(SplitFacts):
     columns: int
     states: list[str] | None
     state_counts: list[int]
     utterances: int
     """Their checksum."""
+    targets: NotRequired[str]
+    """The digest of the training targets."""
     extractor: NotRequired[dict[str, Any]]
     """How features are computed from audio."""

@@ -19,6 +19,7 @@ from samplewise.recipes._shared.text.ngrams import kneser_ney_loss
 from samplewise.recipes._shared.text.parts import Text, frequencies, scored_text, trained_text, vocabulary_of
 from samplewise.recipes._shared.text.settings import TextSettings
 from samplewise.recipes._shared.text.units import Unit
+from samplewise.recipes._shared.usage import tokens_are
 
 IGNORE = -100
 SCORED_LANES, SCORED_WINDOW = 10, 50
@@ -112,7 +113,7 @@ def score(run: sw.Run[Any], model: LanguageModel, unit: Unit) -> dict[str, float
     return metrics | strongest(fitted_to_training(run, ngram_scores), lower=["loss", "perplexity"])
 
 
-def deployed(run: sw.Run[Any], model: LanguageModel) -> sw.Export:
+def deployed(run: sw.Run[Any], model: LanguageModel, unit: Unit) -> sw.Export:
     """The state is an input and an output, so that a caller can generate a token at a time."""
     vocabulary = vocabulary_of(run)
     tokens = torch.randint(len(vocabulary), (2, 8), device=run.device)
@@ -124,4 +125,10 @@ def deployed(run: sw.Run[Any], model: LanguageModel) -> sw.Export:
         outputs=["logits", "next_state"],
         dynamic={"tokens": {0: "batch", 1: "time"}, "state": {0: "batch"}},
         documents={"vocabulary.txt": vocabulary.as_text()},
+        instructions=(
+            f"- {tokens_are(unit.name)}\n"
+            "- `tokens` begins with `<eos>`, which also stands for the end of each line.\n"
+            "- `state` is all zeros at the start of a text. To go on, pass `next_state` back.\n"
+            "- `logits` scores the token after each of `tokens`."
+        ),
     )

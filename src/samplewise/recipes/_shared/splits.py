@@ -1,0 +1,106 @@
+"""The one way in which the built-in recipes hold examples out, and find them again."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict, TypeVar
+
+import numpy as np
+
+import samplewise as sw
+from samplewise.errors import warn
+
+TEST_SHARE = 0.1
+Rows = Mapping[Any, np.ndarray]
+"""The numbers of the examples in each split."""
+Example = TypeVar("Example")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grouping:
+    """The setting of the recipes whose examples can have groups."""
+
+    group_by: str | None = None
+    """Hold out whole groups: a column of the data's table, such as site, camera or speaker."""
+
+
+class SplitFacts(TypedDict):
+    hold_out: NotRequired[dict[str, Any] | None]
+    """The `sw.HoldOut`. It is None in a run that keeps the splits of an earlier release."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The examples from which a run's missing splits are cut."""
+
+    run: sw.Run[Any]
+    keys: np.ndarray
+    earlier: Callable[[], Rows | None]
+    """Returns the splits of a run from an earlier release, or None if these are not its examples."""
+    groups: Sequence[str] | np.ndarray | None = None
+    labels: Sequence[str] | np.ndarray | None = None
+
+    def cut(self, *, validation: float, test: float) -> Rows:
+        """Return the splits for training, and tie the run to these examples."""
+        run, column = self.run, getattr(self.run.settings, "group_by", None)
+        if column and self.groups is not None and not any(self.groups):
+            raise sw.UserError(
+                f"{self._source} gives no example a {column!r}; give --group-by a column of the table that lists them"
+            )
+        if "hold_out" not in run.facts:
+            rule = sw.HoldOut.cut(
+                self.keys, validation=validation, test=test, groups=self.groups, labels=self.labels, source=self._source
+            )
+            run.remember(hold_out=rule.fact)
+        rows, kept = self.as_trained(), rule_of(run)
+        # The shares differ if the data have gained or lost a split of their own.
+        if rows is None or (kept and (kept.validation, kept.test) != (validation, test)):
+            raise sw.UserError(
+                f"{run.folder} was trained on other data: the examples of {self._source} have changed\n"
+                "give it the same data, or choose another folder with --run"
+            )
+        if kept is None:
+            run.remember(content=sw.digest(self.keys))
+        return rows
+
+    def as_trained(self) -> Rows | None:
+        """Return the splits, if these are the very examples that the run was trained with."""
+        if (rule := rule_of(self.run)) is None:
+            return self.earlier()
+        return rule.rows(self.keys, self.groups) if rule.is_cut_from(self.keys, self.groups, self.labels) else None
+
+    def to_score(self, split: Any) -> np.ndarray:
+        """Return a split, also of data that have grown, or all of the new data that `--data` names."""
+        run, source = self.run, self._source
+        if (rule := rule_of(run)) is not None:
+            return rule.rows_to_score(self.keys, self.groups, split=split, is_given="data" in run.given, source=source)
+        if (rows := self.earlier()) is not None:
+            if not len(rows[split]):
+                raise sw.UserError(f"{source} has no {split} split in this run; give other data to score with --data")
+            return rows[split]
+        if split != "test" or "data" not in run.given:
+            raise sw.UserError(
+                f"{source} has changed since training, so its {split} split is lost; "
+                "restore it, or give other data to score with --data"
+            )
+        warn(f"{source} is not the training data, and has no test split, so all {len(self.keys):,} examples are scored")
+        return np.arange(len(self.keys))
+
+    @property
+    def _source(self) -> str:
+        return str(self.run.settings.data or "the training data")
+
+
+def rule_of(run: sw.Run[Any]) -> sw.HoldOut | None:
+    stored = run.facts["hold_out"]
+    try:
+        return None if stored is None else sw.HoldOut(**stored)
+    except TypeError as error:
+        raise sw.UserError(f"{run.folder / 'facts.json'} has a damaged 'hold_out'; restore it from a backup") from error
+
+
+def is_from_earlier_release(run: sw.Run[Any]) -> bool:
+    return run.facts.get("hold_out", {}) is None
+
+
+def picked(examples: Sequence[Example], rows: np.ndarray) -> list[Example]:
+    return [examples[row] for row in rows.tolist()]

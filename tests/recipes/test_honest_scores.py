@@ -1,0 +1,152 @@
+"""What is held out, and which data a run takes for its own, in every recipe that cuts its splits."""
+
+import json
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from samplewise.recipes._shared.splits import Pool
+from tests.formats import nanopore_files
+from tests.recipes import numbered
+from tests.recipes.tiny import basecaller, flow, image, transformer, video
+from tests.support import cli
+
+NO_TEST_IS_CUT = ("acoustic", "speech-speaker", "transcribe", "basecaller")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def cuts(monkeypatch):
+    """The pool and the splits of each `train`."""
+    seen, cut = [], Pool.cut
+
+    def watched(pool, **shares):
+        seen.append((pool, cut(pool, **shares)))
+        return seen[-1][1]
+
+    monkeypatch.setattr(Pool, "cut", watched)
+    return seen
+
+
+def train(recipe, flags, run="run", status=0):
+    return cli("train", recipe, *flags, "--run", run, "--until", "1 step", "--validate-every", "9 steps", status=status)
+
+
+def splits_of(pool, rows, run):
+    """Return the split of each content, but for those that were moved to fill a split."""
+    moved = json.loads((run / "facts.json").read_text())["hold_out"]["moved"]
+    pairs = {(int(pool.keys[row]), split) for split in rows for row in rows[split]}
+    assert len(pairs) == len(dict(pairs)), "copies lie on both sides"
+    return len(pairs), {key: split for key, split in pairs if f"{key:016x}" not in moved}
+
+
+@pytest.mark.parametrize("recipe", numbered.WRITERS)
+def test_copies_stay_together_and_neither_order_nor_new_examples_move_any(recipe, tmp_path, cuts):
+    train(recipe, numbered.write(recipe, tmp_path / "first", range(24)), "a")
+    grown = random.Random(0).sample([*range(32), *range(12)], 44)
+    train(recipe, numbered.write(recipe, tmp_path / "second", grown), "b")
+    (count, before), (later_count, after) = splits_of(*cuts[0], tmp_path / "a"), splits_of(*cuts[1], tmp_path / "b")
+    assert (count, later_count) == (24, 32) and len(cuts[1][1]["train"]) < 44
+    common = before.keys() & after.keys()
+    assert len(common) >= 20 and all(before[key] == after[key] for key in common)
+
+
+@pytest.mark.parametrize("recipe", numbered.WRITERS)
+def test_changed_data_get_neither_the_old_model_nor_a_score_on_what_it_learned(recipe, tmp_path, cuts, monkeypatch):
+    data = tmp_path / "data"
+    train(recipe, flags := numbered.write(recipe, data, range(24)))
+    numbered.write(recipe, data, [*range(22), 122, 123])
+    assert "trained on other data" in train(recipe, flags, status=2).err
+
+    numbered.write(recipe, data, range(25))
+    if recipe in NO_TEST_IS_CUT:
+        assert re.search("no test|was trained on", cli("eval", "run", "--data", flags[1], status=2).err)
+        return
+    scored, to_score = [], Pool.to_score
+    monkeypatch.setattr(
+        Pool, "to_score", lambda pool, split: scored.append(pool.keys[rows := to_score(pool, split)]) or rows
+    )
+    metrics = json.loads(cli("eval", "run", "--json").out)
+    pool, rows = cuts[0]
+    if recipe == "group-activity":  # it remembers its videos by name
+        facts = json.loads((tmp_path / "run/facts.json").read_text())
+        assert not {*facts["held_out_videos"]} & {*facts["training_videos"]}
+    else:
+        assert {*pool.keys[rows["test"]]} <= {*scored[0]} and not {*pool.keys[rows["train"]]} & {*scored[0]}
+    bounded = [name.removesuffix("_low") for name in metrics if name.endswith("_low")]
+    assert bounded or recipe == "gan" or len(scored[0]) == 1
+    assert all(metrics[f"{name}_low"] - 1e-6 <= metrics[name] <= metrics[f"{name}_high"] + 1e-6 for name in bounded)
+
+
+def test_other_initial_weights_never_get_the_old_model_back(tmp_path):
+    flags = numbered.write("flow", tmp_path / "data", range(24))
+    for seed in (1, 2):
+        train("flow", [*flags, "--seed", seed], f"seed{seed}")
+    train("flow", [*flags, "--init-from", "seed1"])
+    assert "started from other weights" in train("flow", [*flags, "--init-from", "seed2"], status=2).err
+    train("flow", [*flags, "--init-from", (tmp_path / "seed1").rename("moved")])
+    assert "did not start from" in train("flow", [*flags, "--seed", 2, "--init-from", "moved"], "seed2", status=2).err
+
+
+def with_sites(recipe, folder):
+    """Return the flags for a table of 60 examples from 12 sites."""
+    folder.mkdir()
+    lines = []
+    for number in range(60):
+        values = np.random.default_rng(number).integers(256, size=(8, 8), dtype=np.uint8)
+        Image.fromarray(values).save(folder / f"{number}.png")
+        cells = {"image": [f"{number}.png", number % 2], "flow": values[0, :2], "transformer": [f"w{number}", "x"]}
+        lines.append(",".join(map(str, [*cells[recipe], number // 5])))
+    header = {"image": "file,species", "flow": "a,b", "transformer": "source,target"}[recipe]
+    (folder / "rows.csv").write_text("\n".join([f"{header},Site", *lines]))
+    return ["--data", folder / "rows.csv", *{"image": image, "flow": flow, "transformer": transformer}[recipe].SMALL]
+
+
+@pytest.mark.parametrize("recipe", ["image", "flow", "transformer"])
+def test_one_flag_holds_out_whole_groups(recipe, tmp_path, cuts):
+    flags = with_sites(recipe, tmp_path / "data")
+    train(recipe, [*flags, "--group-by", "site"])
+    sites = [{row // 5 for row in rows} for rows in cuts[0][1].values()]
+    assert all(sites) and sum(map(len, sites)) == 12
+    refusal = train(recipe, [*flags, "--group-by", "camera"], "other", status=2).err
+    assert "camera" in refusal or "--label-column" in refusal
+
+
+def test_clips_of_unknown_recordings_get_no_score(tmp_path):
+    data = numbered.write("video", tmp_path / "data", range(24))[1]
+    said = train("video", ["--data", data, *video.SMALL[:-2]]).err
+    assert "train       24 videos" in said and "validation  none" in said and "test        none" in said
+    assert "--group-by file" in cli("eval", "run", status=2).err
+
+
+def test_chunks_validate_only_by_whole_reads(tmp_path, cuts):
+    chunks = [nanopore_files.squiggle(nanopore_files.random_letters(40, number), number) for number in range(60)]
+    nanopore_files.write_chunks(tmp_path / "data", chunks)
+    flags = ["--data", tmp_path / "data", *basecaller.SMALL]
+    assert "reads are unknown" in train("basecaller", flags, "blind").err and not len(cuts[0][1]["validation"])
+    (tmp_path / "data/summary.tsv").write_text(
+        "read_id\tx\n" + "".join(f"r{row % 20}:{row}:3\t0\n" for row in range(60))
+    )
+    train("basecaller", flags)
+    training, validation = ({row % 20 for row in cuts[1][1][split]} for split in ("train", "validation"))
+    assert validation and not training & validation
+
+
+@pytest.mark.parametrize("recipe", ["image", "video", "lyrics", "autoencoder"])
+def test_a_test_split_is_found_at_any_depth(recipe, tmp_path):
+    data, flags = tmp_path / "data", numbered.write(recipe, tmp_path / "data", range(24))[2:]
+    numbered.write(recipe, tmp_path / "more", range(100, 106))
+    for file in filter(Path.is_file, [*(tmp_path / "more").rglob("*")]):
+        inside = f"{file.parent.name}/test/{file.name}" if recipe != "autoencoder" else "data/test-00000-of-00001.txt"
+        (data / inside).parent.mkdir(parents=True, exist_ok=True)
+        file.rename(data / inside)
+    assert re.search(r"  test +6 ", train(recipe, ["--data", data, *flags]).err)
