@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import samplewise as sw
 from samplewise.recipes import ppo as ppo_training
 from tests.formats.speech_files import COLUMNS, STATES, both_forms
 from tests.integrations.hub import GPT2, tokenizer_of
@@ -35,13 +36,13 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for example in EXAMPLES[page]:
         exec(compile(example, str(page), "exec"), names)
     if page.name == "README.md":
-        assert names["trainer"].evaluate(names["batches"])["loss"] < 0.1
+        assert names["trainer"].evaluate(sw.Batches((names["x"], names["labels"]), 64))["loss"] < 0.1
 
 
 def test_every_fragment_has_a_test():
     assert {name_of(page): len(found) for page in PAGES if (found := blocks(page, "py"))} == {
-        "docs/architecture.md": 1,  # tests/engine/test_step.py
         "docs/export.md": 1,
+        "docs/recipes/post-training.md": 1,  # tests/recipes/test_post_training.py
         "docs/recipes/ppo.md": 2,
         "docs/trackers.md": 2,  # tests/integrations/test_trackers.py
     }

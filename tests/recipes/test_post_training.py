@@ -13,6 +13,7 @@ import samplewise as sw
 from samplewise.recipes import dpo, grpo
 from samplewise.recipes._shared.language import model as models
 from samplewise.recipes._shared.language.commands import opened
+from tests.manual import blocks
 from tests.parallel.forks import on_workers
 from tests.recipes import tiny
 from tests.recipes.tiny.dpo import pairs
@@ -201,6 +202,12 @@ def abstains(completions, **_):
     Path("broken").unlink()
     assert "going on from step 4" in train("grpo", *flags).err
     assert_same_bits(weights_of("run"), weights_of("whole"))
+
+
+def test_the_manuals_reward():
+    Path("brief.py").write_text(blocks("docs/recipes/post-training.md", "py")[0])
+    train("grpo", "--reward", "brief.py:is_brief", "--until", "1 step")
+    assert scores()["reward_is_brief"] == 1
 
 
 def test_a_run_folder_alone_runs_no_reward():
