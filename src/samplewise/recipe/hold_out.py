@@ -169,9 +169,9 @@ def _mended(
     distinct, unit_of, sizes = np.unique(units, return_inverse=True, return_counts=True)
     natural = rule._places(distinct)
     places, shares = natural.copy(), {_TEST: rule.test, _VALIDATION: rule.validation}
-    # Holding out an example that is repeated more often than a split has room for would take a whole kind of example
+    # Holding out an example that is repeated often enough to fill a split would take a whole kind of example
     # out of training, and leave the score to that one.
-    is_staple = (sizes > max(_FEW_COPIES, max(shares.values()) * len(units))) & (not are_groups)
+    is_staple = (sizes > _FEW_COPIES) & (sizes >= max(shares.values()) * len(units)) & (not are_groups)
     places[is_staple] = _TRAIN
 
     label_of = np.zeros(len(units), int) if labels is None else np.unique(labels, return_inverse=True)[1]

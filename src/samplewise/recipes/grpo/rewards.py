@@ -55,10 +55,6 @@ class Rewards:
         specs = run.settings.reward
         if not specs:
             raise sw.UserError("this recipe needs a reward; give --reward FILE.py:FUNCTION, exact or number")
-        if "reward" not in run.given and (files := [spec for spec in specs if spec not in _BUILT_IN]):
-            raise sw.UserError(
-                f"{run.folder} asks to run the code in {files[0]}; if you trust it, give --reward {' '.join(specs)}"
-            )
         self.names = [spec.rpartition(":")[2] for spec in specs]
         self._functions, self._weights = [*map(_function, specs)], run.settings.reward_weights or (1.0,) * len(specs)
         self._columns = [*{name: None for prompt in prompts for name in prompt.row if name not in _OWN_ARGUMENTS}]

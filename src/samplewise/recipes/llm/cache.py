@@ -28,7 +28,14 @@ class TokenCache:
         encoder, tokenizer = reader.encoder, reader.encoder.tokenizer
         today = encoder.today if "strftime_now" in str(tokenizer.chat_template) else None
         tokens = tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, sorted(encoder.ends)
-        options = reader.columns, reader.longest, reader.words, reader.splits_in_order, policy.current().skip_bad
+        options = (
+            reader.columns,
+            reader.longest,
+            reader.words,
+            reader.splits_in_order,
+            policy.current().skip_bad,
+            policy.current().encoding,
+        )
         self._rules = sw.digest(ascii((_VERSION, tokens, tokenizer.chat_template, today, options)))
         self._checked: dict[Path, dict[str, Part]] = {}
 

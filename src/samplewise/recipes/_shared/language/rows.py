@@ -11,6 +11,7 @@ from typing import Any
 import fsspec
 
 import samplewise as sw
+from samplewise import home
 from samplewise.errors import require
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.language.corpus import find_parts
@@ -29,7 +30,7 @@ _OF_DATASETS = ("state.json", "dataset_info.json", "dataset_dict.json")
 
 
 def cache_folder(given: Path | None) -> Path:
-    return given or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samplewise", "tokens")
+    return given or home.cache_folder("tokens")
 
 
 def files_of(source: Path, cache: Path) -> dict[str, list[Path]]:
