@@ -152,7 +152,9 @@ def test_the_micro_batch_changes_only_the_rounding_and_the_reference_sees_each_p
 
 
 def test_grpo_raises_the_held_out_reward_and_logs_its_answers():
-    said = train("grpo", "--schedule", "40 steps", "--lr", 0.03, "--group", 8, "--test-share", 0.3).err
+    said = train(
+        "grpo", "--schedule", "40 steps", "--lr", 0.03, "--group", 8, "--test-share", 0.3, "--train-embeddings"
+    ).err
     assert scores()["reward"] > scores()["baseline_reward"] + 0.5 and "prompt: " in said
     rollout = next(line["metrics"] for line in logged("run") if line["split"] == "rollout")
     assert rollout.keys() == {"reward", "reward_vowels", "spread", "length", "cut_off"}
