@@ -265,3 +265,11 @@ def test_another_kind_of_file_is_named(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(sw.UserError, match=rf"{name} .*{message}"):
         sw.Shards(tmp_path / name)
+
+
+def test_a_relative_pattern_names_the_files_of_the_current_folder(tmp_path, monkeypatch):
+    for number in (1, 2):
+        (tmp_path / f"{number}").mkdir()
+        monkeypatch.chdir(tmp_path / f"{number}")
+        (tmp_path / f"{number}/rows.jsonl").write_text(f'{{"id": {number}}}\n')
+        assert [batch["id"].tolist() for batch in sw.Batches(sw.Shards("*.jsonl"), 2)] == [[number]]

@@ -30,6 +30,15 @@ def test_every_kind_of_file_gives_the_same_windows(tmp_path):
         assert len(data) == 10 and torch.equal(data[-1][1], targets[-1])
 
 
+@pytest.mark.parametrize("kind", ["int64", "megatron"])
+def test_wide_tokens_need_no_dtype(kind, tmp_path):
+    np.arange(70_000, 70_201, dtype="<i8" if kind == "int64" else "<i4").tofile(tmp_path / "a.bin")
+    if kind == "megatron":
+        (tmp_path / "a.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QB", 1, 4))
+    inputs, targets = sw.Tokens(tmp_path / "a.bin", 200)[0]
+    assert inputs.tolist() == [*range(70_000, 70_200)] and targets[-1] == 70_200
+
+
 @pytest.fixture
 def folder(tmp_path):
     (tmp_path / "tokens").mkdir()

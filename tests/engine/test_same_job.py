@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, T
 
 import samplewise as sw
 from samplewise.data import content
+from tests.parallel.forks import on_workers
 from tests.problems import mlp, regression, sgd, squared_error
 from tests.support import assert_same_bits, logged
 
@@ -232,3 +233,34 @@ def test_a_run_leaves_the_files_of_a_linked_checkpoint_and_survives_their_loss(l
     assert sorted(theirs.rglob("*")) == before
     next(ours.glob("tensors/*")).unlink()
     assert run("second", "9 steps").resumed
+
+
+def test_a_stream_that_has_shrunk_is_noticed(tmp_path):
+    class Examples:
+        def __init__(self, count):
+            self.count = count
+
+        def __iter__(self):
+            return zip(*(each[: self.count] for each in regression(80)), strict=True)
+
+    def fit(count, until):
+        model = mlp()
+        batches = sw.Batches(Examples(count), 8, shuffle=False)
+        sw.Trainer(model, squared_error, sgd(model), run_dir=tmp_path).fit(batches, until=until)
+
+    fit(80, "6 steps")
+    with pytest.raises(sw.UserError, match="48 examples"):
+        fit(20, "9 steps")
+
+
+def split_without_a_seed():
+    sw.setup(0)
+    generator = torch.Generator().manual_seed(torch.distributed.get_rank())
+    part, _ = torch.utils.data.random_split(TensorDataset(*regression(40)), [30, 10], generator)
+    with pytest.raises(sw.UserError, match="the workers hold different training data") as refusal:
+        sw.Trainer(model := mlp(), squared_error, sgd(model)).fit(sw.Batches(part, 8), until="1 step")
+    return "random_split" in str(refusal.value)
+
+
+def test_workers_that_have_split_their_data_differently_are_refused():
+    assert on_workers(2, split_without_a_seed) == [True, True]

@@ -130,6 +130,17 @@ def test_the_best_validation_is_marked_and_names_its_metric(tmp_path, goal, sour
     assert (curve["best"]["steps"], curve["best"]["values"]) == ([12_345], [4]) and 12_345 in curve["points"]["steps"]
 
 
+def test_a_run_that_has_died_shows_its_best_validation(tmp_path):
+    def validation():
+        return {"loss": {1: 5.0, 2: 1.0, 3: 7.0}[trainer.clock.steps]}
+
+    trainer = trainer_in(tmp_path)
+    with pytest.raises(KeyError):
+        trainer.fit(sw.Batches(torch.ones(2, 1), 2), until="9 steps", validation=validation)
+    [row] = report(tmp_path).rows("runs")
+    assert (row["loss"], row["metrics from"], row["steps"]) == ("1", "best validation (min loss), step 2", "4")
+
+
 def test_lines_of_several_forms_make_one_curve_in_their_order(tmp_path):
     page = report(logged_run(tmp_path, line(1, loss=5), line(2, other=0, loss=6), line(3, loss=7), line(4, other=1)))
     assert page.chart("loss")[0]["points"]["values"] == [5, 6, 7]

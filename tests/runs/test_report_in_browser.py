@@ -27,7 +27,7 @@ def write_run(folder, batch, floor):
     lines = []
     for step in range(1, 201):
         clock = {"steps": step, "samples": batch * step, "epochs": step / 50}
-        metrics = {"loss": loss_at(step, floor), "spike": None if step == 99 else 1.0}
+        metrics = {"loss": loss_at(step, floor), "spike": None if step == 99 else 1.0, "lr": 0.002, "gain": step - 9}
         lines.append({"clock": clock, "split": "train", "metrics": metrics, "timing": {"compute_seconds": 3.0 * step}})
         if step % 50 == 0:
             metrics = {"loss": floor + 100 / step, "perplexity": 99.0, "accuracy": step / 250 + 0.1 / floor}
@@ -142,6 +142,46 @@ def test_a_drag_enlarges_the_tail_of_a_loss(desktop):
     desktop.check(f"{LOSS} .log")
 
 
+def test_the_stars_outlast_a_zoom_and_a_hidden_curve(desktop):
+    desktop.mouse.move(*place(desktop, 1500, 20))
+    desktop.mouse.down()
+    desktop.mouse.move(*place(desktop, 4100, 20), steps=3)
+    desktop.mouse.up()
+    key = desktop.locator(f"{LOSS} .legend label").first
+    key.click()
+    stars = """plot => [...plot.querySelectorAll('.trace')].filter(each => each.__data__[0].trace.marker.symbol == 'star')
+        .map(each => each.querySelector('.point').getBoundingClientRect().width > 0)"""
+    assert desktop.locator(f"{LOSS} .plot").evaluate(stars) == [True, True]
+    key.click()
+    desktop.click(f"{LOSS} .reset")
+
+
+def test_a_constant_has_an_axis_of_its_own_size_and_a_log_axis_says_what_it_drops(desktop):
+    for name in ("lr", "gain"):
+        desktop.locator(f'[aria-label="{name}"]').scroll_into_view_if_needed()
+        desktop.wait_for_selector(f'[aria-label="{name}"] .trace', state="attached")
+    assert desktop.locator('[aria-label="lr"] .plot').evaluate("plot => plot.layout.yaxis.range") == [0.001, 0.003]
+    expect(desktop.locator('[aria-label="gain"] .dropped')).to_be_hidden()
+    desktop.check('[aria-label="gain"] .log')
+    expect(desktop.locator('[aria-label="gain"] .dropped')).to_be_visible()
+
+
+def test_the_winner_is_marked_and_the_runs_can_be_sorted(desktop):
+    expect(desktop.locator("#runs .winner th")).to_have_text("low")
+    for names in ([MARKUP, "low"], ["low", MARKUP]):
+        desktop.locator("#runs thead th", has_text="accuracy").click()
+        expect(desktop.locator("#runs tbody th")).to_have_text(names)
+
+
+def test_printed_charts_do_not_overlap(browser, report):
+    for page in opened(browser, report, DESKTOP):
+        page.evaluate("dispatchEvent(new Event('beforeprint'))")
+        page.emulate_media(media="print")
+        page.evaluate("document.body.style.width = '700px'")
+        fits = "figures => figures.map(each => each.querySelector('svg').clientWidth <= each.clientWidth)"
+        assert all(page.locator(".chart").evaluate_all(fits))
+
+
 def test_a_value_that_was_not_finite_is_marked_and_small_pictures_are_sharp(desktop):
     spike = '[aria-label="spike"]'
     desktop.locator(spike).scroll_into_view_if_needed()
@@ -167,4 +207,8 @@ def test_a_tap_gives_a_value_and_a_finger_zooms_on_request(phone):
         points = [dict(zip("xy", place(phone, x, 20), strict=True)) for x in samples]
         finger.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
     expect(phone.locator(f"{LOSS} .reset")).to_be_visible()
+    assert axis(phone, "x")["range"] == pytest.approx([2500, 3900], abs=40)
+    phone.tap("#zoom")
+    phone.touchscreen.tap(*place(phone, 3000, 3 + 100 / 150))
+    expect(label(phone)).to_contain_text("validationstep 150")
     assert axis(phone, "x")["range"] == pytest.approx([2500, 3900], abs=40)

@@ -281,6 +281,8 @@ class Loop:
             self._announce_checkpoints(waits=True)  # before the next one prunes them
             self.saver.save(is_best=self._is_best, publish=publish)
             self._announce_checkpoints()
+            if self._is_best and not publish:  # a kill leaves no time to write it
+                self.saver.write_summary()
         self._is_best, self.agenda.saved_at = False, perf_counter()
         self._votes.withdraw(SAVE)
 

@@ -52,6 +52,8 @@ class Chart {
         `<b>${value}</b><br>%{meta[0]}, %{meta[1]}<br>step %{customdata[0]:,d}` +
         "<br>%{customdata[1]:,d} samples%{customdata[2]}<extra></extra>",
       hoverlabel: { bgcolor: themed("--page"), bordercolor: runs[curve.run].colour, font: { color: themed("--ink") } },
+      // Without a name of its own, a trace inherits the hidden markers of the one that stood in its place.
+      uid: `curve${this.curves.indexOf(curve)}-${Object.keys(curve).find((key) => curve[key] === points)}`,
       cliponaxis: this.zoom.x !== undefined || this.zoom.y !== undefined,
       ...style,
     };
@@ -64,7 +66,7 @@ class Chart {
       mode: curve.points.values.length <= (isFaint ? 1 : MOST_MARKERS) ? "lines+markers" : "lines",
       line: { color, width: isFaint ? 1 : 2, simplify: false },
       marker: { color, size: 5 },
-      opacity: isFaint ? 0.5 : 1,
+      opacity: isFaint ? Number(themed("--behind")) : 1,
     };
     const star = { color, size: 13, symbol: "star", line: { color: themed("--ink"), width: 1 } };
     const cross = { size: 7, symbol: "x-thin", line: { color, width: 2 } };
@@ -77,7 +79,7 @@ class Chart {
 
   // Plotly fits the values' axis to all of a curve. After a zoom along x, it should fit what is in view.
   fitted(traces) {
-    const [start, end] = this.zoom.x;
+    const [start, end] = this.zoom.x ?? [-Infinity, Infinity];
     let [low, high] = [Infinity, -Infinity];
     for (const { x, y } of traces.filter((trace) => !trace.yaxis)) {
       y.forEach((value, index) => {
@@ -87,7 +89,9 @@ class Chart {
         }
       });
     }
-    return low < high ? [low - (high - low) / 20, high + (high - low) / 20] : undefined;
+    // Around a constant, Plotly would show one unit each way, however small the constant is.
+    if (low === high && low && !this.log.checked) return [low - Math.abs(low) / 2, high + Math.abs(high) / 2];
+    return low < high && this.zoom.x ? [low - (high - low) / 20, high + (high - low) / 20] : undefined;
   }
 
   draw(zoom = this.zoom) {
@@ -112,7 +116,7 @@ class Chart {
         rangemode: "tozero",
         exponentformat: "SI",
       },
-      yaxis: { ...axis(zoom.y ?? (zoom.x && this.fitted(traces))), type: this.log.checked ? "log" : "linear" },
+      yaxis: { ...axis(zoom.y ?? this.fitted(traces)), type: this.log.checked ? "log" : "linear" },
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
       margin: { l: 46, r: 8, t: 8, b: 36 },
       font: { color: themed("--faint"), size: 11, family: getComputedStyle(this.figure).fontFamily },
@@ -123,7 +127,12 @@ class Chart {
       hoverdistance: 60,
       dragmode: byId("zoom").checked && "zoom",
     };
-    Plotly.react(this.plot, traces, layout, { displayModeBar: false, showTips: false, responsive: true });
+    // With no dragging, Plotly takes a finger's tap and the click that follows it for a double click.
+    const doubleClick = byId("zoom").checked && "reset+autosize";
+    Plotly.react(this.plot, traces, layout, { displayModeBar: false, showTips: false, responsive: true, doubleClick });
+    const hasDropped = this.log.checked && shown.some((curve) => curve.points.values.some((value) => value <= 0));
+    this.figure.querySelector(".dropped").hidden = !hasDropped;
+    this.figure.style.setProperty("--drawn", `${this.plot.clientWidth}px`);
     this.reset.hidden = !zoom.x && !zoom.y;
     if (!this.isDrawn) this.plot.on("plotly_relayout", (change) => this.follow(change));
     this.isDrawn = true;
@@ -151,8 +160,28 @@ for (const chart of charts) {
 addEventListener("beforeprint", () => charts.forEach((chart) => chart.draw()));
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => redraw((chart) => chart.zoom));
 document.addEventListener("change", ({ target }) => {
-  if (!target.closest(".chart")) redraw((chart) => (target.name === "axis" ? {} : { x: chart.zoom.x }));
+  if (target.id === "zoom") redraw((chart) => chart.zoom);
+  else if (!target.closest(".chart")) redraw((chart) => (target.name === "axis" ? {} : { x: chart.zoom.x }));
 });
+
+// A click on a heading sorts the runs by its column. Runs without a value come last.
+const byText = new Intl.Collator(undefined, { numeric: true }).compare;
+for (const heading of document.querySelectorAll("#runs thead th")) {
+  heading.addEventListener("click", () => {
+    const sign = heading.ariaSort === "ascending" ? -1 : 1;
+    for (const other of heading.parentElement.children) other.ariaSort = null;
+    heading.ariaSort = sign > 0 ? "ascending" : "descending";
+    const isNumber = heading.classList.contains("number");
+    const order = (...rows) => {
+      const cells = rows.map((row) => row.cells[heading.cellIndex]);
+      if (!isNumber) return sign * byText(...cells.map((cell) => cell.textContent));
+      const [one, other] = cells.map((cell) => parseFloat(cell.dataset.value ?? cell.textContent));
+      return isNaN(one) - isNaN(other) || sign * (one - other);
+    };
+    const [body] = byId("runs").tBodies;
+    body.append(...[...body.rows].sort(order));
+  });
+}
 
 // A small picture is enlarged with sharp pixels. Any other is never stretched.
 addEventListener("load", () => {

@@ -66,6 +66,7 @@ def _points(curve: Curve, most: int, best_step: float | None) -> dict[str, Any]:
     kept = np.union1d(finite[outline(curve.values[finite], most)], best)
     return {
         "points": _columns(curve, kept),
+        "isThinned": len(kept) < len(finite),
         "best": _columns(curve, best),
         "notFinite": _columns(curve, others[outline(others, most // 20)]) | {"values": []},
     }

@@ -4,9 +4,11 @@ import base64
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from importlib.resources import files
+from os.path import commonprefix
 from typing import Any
 
 import jinja2
@@ -17,6 +19,7 @@ from samplewise.runs.report.pictures import read_pictures
 from samplewise.runs.report.records import Record
 
 _PALETTE = ("#2f6fde", "#e8710a", "#1a9c6b", "#d63f6c", "#8a5cd6", "#0fa3b8", "#a8841c", "#7b8494")
+_LONGEST_LABEL, _LAST_WORD = 30, re.compile(r"[^\W_]*(?:\.[^\W_]*)*$")
 _USES_OF_TIME = ("compute", "data", "communication", "validation", "checkpoints", "other")
 
 
@@ -34,10 +37,13 @@ def render(runs: Sequence[Record]) -> str:
         name: [_setting(run.settings.get(name)) for run in runs]
         for name in _in_order(name for run in runs for name in run.settings)
     }
+    labels = told_apart([run.name for run in runs])
     return template.render(
         runs=runs,
         written_at=datetime.now().astimezone(),
-        styles=[{"name": run.name, "colour": _colour(number)} for number, run in enumerate(runs)],
+        styles=[{"name": name, "colour": _colour(number)} for number, name in enumerate(labels)],
+        labels=labels,
+        winners=_winners(runs),
         scored=sorted((name for name in scored if not charts.is_of_learner(name)), key=lambda n: n not in chosen_by),
         sections=sections,
         style_sheet=_resource("page.css"),
@@ -49,6 +55,30 @@ def render(runs: Sequence[Record]) -> str:
         uses=_in_order([*_USES_OF_TIME, *(use for run in runs for use in run.seconds)]),
         pictures=[read_pictures(run) for run in runs],
     )
+
+
+def told_apart(names: Sequence[str]) -> list[str]:
+    """Shorten long names by the words that all begin and end with.
+
+    >>> told_apart([f"a-long-name-of-a-sweep-lr{rate}-and-more-of-its-settings" for rate in (10, 100)])
+    ['...lr10...', '...lr100...']
+    """
+    if len(names) < 2 or max(map(len, names)) <= _LONGEST_LABEL:
+        return [*names]
+    start = len(_LAST_WORD.sub("", commonprefix(names)))
+    end = len(_LAST_WORD.sub("", commonprefix([name[start:][::-1] for name in names])))
+    return [f"{'...' * bool(start)}{name[start : len(name) - end]}{'...' * bool(end)}" for name in names]
+
+
+def _winners(runs: Sequence[Record]) -> list[int]:
+    """Return the runs with the best score, if there are several to compare by one metric."""
+    standings = {number: run.scores for number, run in enumerate(runs) if run.scores and run.scores.goal}
+    if len(standings) < 2 or len(goals := {str(each.goal) for each in standings.values()}) > 1:
+        return []
+    direction, _, metric = goals.pop().partition(" ")
+    scores = {number: each.metrics.get(metric, math.nan) for number, each in standings.items()}
+    best = (max if direction == "max" else min)(filter(math.isfinite, scores.values()), default=None)
+    return [number for number, score in scores.items() if score == best]
 
 
 def duration(seconds: float) -> str:

@@ -145,12 +145,13 @@ def _read_log(record: Record, file: BinaryIO) -> None:
 def _read_summary(record: Record, file: BinaryIO) -> None:
     summary = json.loads(file.read(_LARGEST_DOCUMENT))
     status, clock, seconds = str(summary["status"]), _clock(summary["clock"]), _numbers(summary.get("seconds", {}))
-    if clock["steps"] < record.clock.get("steps", 0):  # the run has gone on since, so its log knows better
-        return
-    if best := summary.get("best"):
+    is_current = clock["steps"] >= record.clock.get("steps", 0)  # or else the run has gone on, and its log knows better
+    # While a run goes on, each new best is written.
+    if (best := summary.get("best")) and (is_current or status == "running"):
         steps, goal = _clock(best["clock"])["steps"], str(summary.get("goal") or "") or None
         record.scores = Standing("best validation", steps, _numbers(best["metrics"]), is_best=True, goal=goal)
-    record.status, record.clock, record.seconds = status, clock, _spent(seconds)
+    if is_current:
+        record.status, record.clock, record.seconds = status, clock, _spent(seconds)
 
 
 def _spent(seconds: Numbers) -> Numbers:
