@@ -1,5 +1,6 @@
 """Runs the examples of docs/porting.md."""
 
+import re
 from contextlib import contextmanager
 
 import torch
@@ -10,6 +11,17 @@ from tests.support import ROOT
 
 TEXT = (ROOT / "docs/porting.md").read_text()
 START, *EXAMPLES = blocks("docs/porting.md", "python")
+
+
+def set_ups():
+    """Return each row of the table of Slim's set-ups as a program."""
+    programs = []
+    for row in TEXT.partition("| In Slim |")[2].partition("\n\n")[0].splitlines()[2:]:
+        pairs = zip(*(re.findall("`(.+?)`", cell) for cell in row.split("|")[2:4]), strict=True)
+        learners = ", ".join(f"sw.Learner(torch.optim.{optimizer}, {arguments})" for optimizer, arguments in pairs)
+        start = "p, clip = list(model.parameters()), sw.GlobalNorm(5.0)"
+        programs.append(f"{start}\nmodel[0].requires_grad_({'Freeze' not in row})\ntrain([{learners}])")
+    return programs
 
 
 @contextmanager

@@ -46,8 +46,7 @@ def test_the_examples_run_as_they_stand():
 @pytest.mark.parametrize("number", range(1, 13))
 @pytest.mark.filterwarnings("ignore:the learning rate is 0")
 def test_a_native_set_up_trains_as_slims_does(number):
-    example = page.EXAMPLES[number - 1]
-    assert example in page.TEXT.split(f"### {number}. ")[1].split("##")[0]
+    example = page.set_ups()[number - 1]
     with page.in_float64():
         names = page.run()
         model, objective, data = names["model"], names["objective"], names["data"]
