@@ -211,3 +211,25 @@ def test_saving_a_part_of_the_model_with_no_run_folder(tmp_path):
     save_pretrained(trainer, tmp_path, model=both.policy)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert sw.Trainer(loaded, objective).evaluate(data) == trainer.evaluate(data)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantized_base_resumes_and_gives_its_best_weights(bits, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tiny("CausalLM", "llama", hidden_size=64, intermediate_size=64).save_pretrained(tmp_path / "base")
+    options = {
+        "quantization_config": transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}),
+        "device_map": "cpu",
+    }
+    data = sw.Batches(examples_with("tokens"), 8, collate=PADDED)
+    for until in ("2 steps", "4 steps"):
+        base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", **options)
+        model = peft.get_peft_model(base, peft.LoraConfig())
+        optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=0.01)
+        trainer = sw.Trainer(model, objective, optimizer, run_dir=tmp_path / "run")
+        trainer.fit(data, until=until, validation=data, best="max loss")
+    save_pretrained(trainer, tmp_path / "out")
+    trainer.load_best()
+    first = next(line["metrics"] for line in logged(tmp_path / "run") if line["split"] == "validation")
+    assert trainer.evaluate(data) == first and (tmp_path / "out/adapter_model.safetensors").exists()

@@ -243,10 +243,14 @@ def test_micro_batches_and_activation_checkpointing_change_no_weight(llama):
 
 def test_what_eval_scores(llama, tmp_path):
     for part, count in {"train": 20, "valid": 5, "test": 7}.items():
-        write_rows(tmp_path / "set" / f"{part}.jsonl", ({"messages": messages} for messages in chats(count)))
+        write_rows(
+            tmp_path / "set" / f"{part}.jsonl", ({"messages": messages, "system": part} for messages in chats(count))
+        )
     train(llama, "--data", "set", "--until", "1 step")
     assert scores("--split", "validation")["loss"] == logged("run")[-1]["metrics"]["loss"]
     assert scores() == scores("--data", "set/test.jsonl") != scores("--split", "train")
+    Path("grown.jsonl").write_text(Path("set/train.jsonl").read_text() + Path("set/test.jsonl").read_text())
+    assert "was trained on, so its score would be too good" in cli("eval", "run", "--data", "grown.jsonl", status=2).err
 
     train(llama, "--data", "story.txt", "--until", "1 step", run="story")
     shutil.copy("story.txt", "copy.txt")

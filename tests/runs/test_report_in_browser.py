@@ -150,7 +150,7 @@ def test_the_stars_outlast_a_zoom_and_a_hidden_curve(desktop):
     key = desktop.locator(f"{LOSS} .legend label").first
     key.click()
     stars = """plot => [...plot.querySelectorAll('.trace')]
-        .filter(each => each.__data__[0].trace.marker.symbol == 'star')
+        .filter(each => each.__data__[0].trace.marker?.symbol == 'star')
         .map(each => each.querySelector('.point').getBoundingClientRect().width > 0)"""
     assert desktop.locator(f"{LOSS} .plot").evaluate(stars) == [True, True]
     key.click()

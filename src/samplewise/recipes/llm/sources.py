@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 import samplewise as sw
+from samplewise.formats.bad_items import BadItems
 from samplewise.formats.summary import counted, note, say_read
 from samplewise.integrations.huggingface import Encoded, Encoder
 from samplewise.recipes._shared.language.loading import longest_example, vocabulary_size
 from samplewise.recipes._shared.language.rows import cache_folder
-from samplewise.recipes._shared.language.splits import Source, nothing_to_score, sources_of
+from samplewise.recipes._shared.language.splits import Source, check_unseen, nothing_to_score, sources_of
 from samplewise.recipes.llm.cache import TokenCache
-from samplewise.recipes.llm.examples import Reader, StoredReader
+from samplewise.recipes.llm.examples import Example, Reader, StoredReader
 from samplewise.recipes.llm.settings import Settings
 from samplewise.recipes.llm.tokenizing import Part
 from samplewise.recipes.llm.windows import collate, documents_in
@@ -55,6 +56,7 @@ class Corpus:
             checksums=[part.checksum for part in training],
             chats=any("chats" in part.examples for part in training),
             stops=run.facts.get("stops", sorted({stop for part in training for stop in part.stops})),
+            hold_outs=[part.rule for part in training],
             window=training[0].length,
         )
         return training, [part for part in validation if part.scored]
@@ -65,6 +67,9 @@ class Corpus:
             (source, source.split_to_score(run, lambda source=source: self._part(source, "train").checksum in known))  # type: ignore[misc]
             for source in self._sources
         ]
+        for source in (source for source, name in wanted if name == "all"):
+            read = self._cache.reader.read(source.files("all"), BadItems("rows"))
+            check_unseen(run, (each.question for each in read if isinstance(each, Example)), source.path)
         [parts] = self._alike(wanted)
         if (
             not any(part.scored for part in parts)

@@ -21,7 +21,7 @@ from samplewise.formats.summary import listed
 from samplewise.integrations.huggingface import Document
 from samplewise.integrations.huggingface.trees import in_common
 from samplewise.recipes._shared.language.rows import at
-from samplewise.recipes._shared.language.splits import SPLITS, held_out
+from samplewise.recipes._shared.language.splits import SPLITS, Rule, held_out
 from samplewise.recipes.llm.examples import Example, Prose, Reader
 from samplewise.recipes.llm.windows import Packer, marked
 
@@ -44,6 +44,7 @@ class Part:
     """The bad rows in all the files that this part was cut from."""
     stops: list[int] = field(default_factory=list)
     """The tokens that end its answers."""
+    rule: Rule = field(default_factory=dict)
     documents: int = 0
     shared: int = 0
     """The tokens with which all of its documents begin."""
@@ -88,7 +89,7 @@ def tokenize(
 ) -> dict[str, Part]:
     """Write a file for each part, in windows of at least `length`. `shares` are to validate and to test on."""
     survey, bad = _Survey(files, reader, shares), BadItems("rows")
-    parts, stops = {name: Part(to / f"{name}.npy") for name in SPLITS}, set[int]()
+    parts, stops = {name: Part(to / f"{name}.npy", rule=survey.rule) for name in SPLITS}, set[int]()
     with ExitStack() as stack:
         spools = {
             name: _Spool(part, stack.enter_context(tempfile.TemporaryFile(dir=to))) for name, part in parts.items()
@@ -151,7 +152,8 @@ class _Survey:
                 else:
                     yield example.question
 
-        self._rows = iter(held_out(questions(), shares, listed(files)))
+        places, self.rule = held_out(questions(), shares, listed(files))
+        self._rows = iter(places)
         self.unreadable = bad.count
         if not self.count or bad.count > 100:  # a few are listed later, with those that only the template finds
             bad.settle(self.count + bad.count)

@@ -32,7 +32,11 @@ def _text(stored: Facts) -> Facts:
 def _llm(stored: Facts) -> Facts:
     """See `language.py` for how these runs read their rows."""
     adapters = {"trained_tokens": [], "stores_base": True, "layers": "all-linear"}
-    return {"reading": 2, "stops": [], "distils": False} | adapters | stored
+    return (
+        {"reading": 2, "stops": [], "distils": False, "hold_outs": [{}] * len(stored.get("checksums", ()))}
+        | adapters
+        | stored
+    )
 
 
 def _basecaller(stored: Facts) -> Facts:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal, NotRequired, TypedDict
+from typing import Any, ClassVar, Literal, NotRequired, TypedDict
 
 import samplewise as sw
 from samplewise.recipes._shared.hub import resolved
@@ -111,6 +111,8 @@ class LanguageSettings(AdamWSettings):
 
 class LanguageFacts(TypedDict):
     chats: bool
+    hold_outs: list[dict[str, Any]]
+    """For each source, the rule that split its rows."""
     date: str
     """What a chat template prints as today."""
     stops: list[int]

@@ -14,20 +14,31 @@ from samplewise.recipes._shared.language.settings import LanguageSettings
 
 SPLITS = ("validation", "train", "test")
 Item = TypeVar("Item")
+Rule = dict[str, Any]
+"""The `fact` of a `HoldOut`, or nothing for a source without rows."""
 
 
-def held_out(questions: Iterable[Any], shares: tuple[float, float], source: object) -> np.ndarray:
-    """Return each row's place in `SPLITS`. It follows from what the model is given, so copies stay together."""
+def held_out(questions: Iterable[Any], shares: tuple[float, float], source: object) -> tuple[np.ndarray, Rule]:
+    """Return each row's place in `SPLITS`, and the rule. What the model is given decides, so copies stay together."""
     keys = sw.HoldOut.keys(questions)
     places = np.ones(len(keys), np.uint8)
-    if len(keys) and any(shares):
-        try:
-            rows = sw.HoldOut.cut(keys, validation=shares[0], test=shares[1]).rows(keys)
-        except sw.UserError:
-            note(f"{source} has too few different rows to hold any out, so all are trained on")
-        else:
-            places[rows["validation"]], places[rows["test"]] = 0, 2
-    return places
+    if not len(keys):
+        return places, {}
+    try:
+        rule = sw.HoldOut.cut(keys, validation=shares[0], test=shares[1])
+    except sw.UserError:
+        note(f"{source} has too few different rows to hold any out, so all are trained on")
+        rule = sw.HoldOut.cut(keys)
+    rows = rule.rows(keys)
+    places[rows["validation"]], places[rows["test"]] = 0, 2
+    return places, rule.fact
+
+
+def check_unseen(run: sw.Run[Any], questions: Iterable[Any], source: object) -> None:
+    """Data that are new to the run are scored whole, so they must not be its training rows in another file."""
+    if len(keys := sw.HoldOut.keys(questions)):
+        for rule in filter(None, run.facts["hold_outs"]):
+            sw.HoldOut(**rule).check_unseen(keys, source)
 
 
 class Source:
@@ -89,7 +100,9 @@ class Table(Generic[Item]):
     def for_training(self) -> tuple[list[Item], list[Item]]:
         """Return the items to train and to validate on, and have the run remember them."""
         parts = [self._described(source, ["train", "validation"]) for source in self._sources]
-        self._run.remember(digests=[self._read(source.files("train")).digest for source in self._sources])
+        read = [(self._read(source.files("train")), source) for source in self._sources]
+        self._run.remember(digests=[rows.digest for rows, _ in read])
+        self._run.remember(hold_outs=[held_out(rows.questions, each.shares, each.path)[1] for rows, each in read])
         return [item for each in parts for item in each["train"]], [
             item for each in parts for item in each["validation"]
         ]
@@ -98,6 +111,8 @@ class Table(Generic[Item]):
         items = []
         for source in self._sources:
             split = source.split_to_score(self._run, lambda source=source: self._is_known(source))  # type: ignore[misc]
+            if split == "all":
+                check_unseen(self._run, self._read(source.files(split)).questions, source.path)
             items += self._described(source, [split])[split]
         if not items:
             raise nothing_to_score(self._run)
@@ -117,7 +132,7 @@ class Table(Generic[Item]):
         items, questions, _ = self._read(source.files(split))
         if split == "all" or source.has_own(split):
             return items
-        places = held_out(questions, source.shares, source.path)
+        places, _ = held_out(questions, source.shares, source.path)
         return [items[number] for number in np.flatnonzero(places == SPLITS.index(split))]
 
     def _read(self, files: list[Path]) -> _Read[Item]:
