@@ -1,6 +1,7 @@
 """The reader and the writer that all tables go through."""
 
 import csv
+import json
 
 import numpy as np
 import openpyxl
@@ -131,3 +132,10 @@ def test_text_never_becomes_a_formula(tmp_path):
     assert second == ["-1", "-1", "-0.50", "a=b", "-"]
     cell = openpyxl.load_workbook(tmp_path / "out.xlsx").active["A2"]
     assert (cell.value, cell.data_type) == ("=1+1", "s")
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_indented_json_objects_are_rows(tmp_path, count):
+    rows = [{"text": f"row {number}", "more": {"a": [1]}} for number in range(count)]
+    (tmp_path / "a.json").write_text("\n".join(json.dumps(row, indent=2) for row in rows))
+    assert list(read_objects(tmp_path / "a.json")) == [(1 + 8 * number, row) for number, row in enumerate(rows)]

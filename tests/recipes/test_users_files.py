@@ -90,13 +90,14 @@ def test_a_line_of_units_is_kept_and_other_units_are_refused():
         ("start,duration", "1.5,0.5"),
         ("offset,duration", "1.5,0.5"),
         ("start_frame,end_frame", None),
+        ("start,end_frame", None),
     ],
 )
 def test_segment_times(header, cells):
     Path("a.wav").write_bytes(audio_files.wav_bytes(np.zeros(3 * audio_files.RATE)))
     table = saved("a.csv", f"file,{header},text\na.wav,{cells or '1,2'},yes\n")
     if cells is None:
-        with pytest.raises(UserError, match="'start_frame' may hold times"):
+        with pytest.raises(UserError, match="_frame' may hold times"):
             read_spoken(table, BadItems("rows"))
     else:
         [(_, audio, *_)] = read_spoken(table, BadItems("rows"))

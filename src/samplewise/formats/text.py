@@ -1,6 +1,5 @@
 """Text files as people save them."""
 
-import codecs
 import io
 import re
 import unicodedata
@@ -15,13 +14,12 @@ from samplewise.formats.kinds import HEAD, LFS_POINTER, kind_of
 from samplewise.formats.packed import head_of, streamed, unpacked
 
 # Of the older code pages only Excel's usual one: they cannot be told apart in a table of numbers or names.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _WINDOWS = "WINDOWS-1252"
 # What another alphabet, or UTF-8 with a damaged byte, looks like in that code page.
 _NOT_WESTERN = re.compile(
     r"[^\x00-\x7f\xa0\u2013-\u2026]{4}|[\xc2\xc3][\xa0-\xbf]|\xe2\u20ac|[\u201a\u0192][^\x00-\x7f]"
 )
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _SAMPLE = 200_000
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 # The closing quote is optional, since the last cell may reach beyond the head of the file.
@@ -83,13 +81,13 @@ def read_text(path: Path, *, normalize: bool = True) -> str:
 def _form(path: Path, has_cells: bool) -> tuple[str, str | None]:
     """Return the `encoding` and the `newline` for `open`."""
     sample, reading = head_of(path, _SAMPLE), policy.current()
-    # Repeated, because chardet passes over a sample of a few bytes. Plain ASCII has no match.
+    # Repeated, because chardet passes over a sample of a few bytes.
     guess = chardet.detect(
-        sample * 16 if len(sample) < 64 else sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
+        sample * 16 if len(sample) < 64 else sample, include_encodings=_ENCODINGS, no_match_encoding="ascii"
     )
-    encoding = (guess["encoding"] or "utf-8").upper().removesuffix("-SIG")
-    if reading.encoding and not sample.startswith(_MARKS):
-        encoding = reading.encoding.upper()
+    encoding = (guess["encoding"] or "ascii").upper().removesuffix("-SIG")
+    if not encoding.startswith("UTF"):  # Unicode shows itself, so the flag need not fit the files that are in it
+        encoding = (reading.encoding or encoding.replace("ASCII", "UTF-8")).upper()
     try:
         text = sample[:HEAD].decode(encoding, "replace")
     except (LookupError, UnicodeError):

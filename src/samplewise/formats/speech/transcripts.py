@@ -122,7 +122,7 @@ def _from_table(path: Path, bad: BadItems, transcribed: bool) -> Iterator[Spoken
     # Common Voice keeps its audio in `clips`.
     folders = [path.parent, path.parent / "clips", path.absolute().parent.parent, Path.cwd()]
     for record in read_records(path, _ROLES, required=required, unnamed=("path", "text"), bad=bad):
-        if not {"start", "end", "offset"} & record.values.keys():
+        if not {"start", "end"} <= record.values.keys():
             _check_no_times(path, record)
         with bad.catching():
             place, values = record.place, record.values
@@ -153,7 +153,7 @@ def _found(written: str, folders: Sequence[Path], place: str) -> Path:
 def _check_no_times(path: Path, record: Record) -> None:
     """Passing over such a column would pair a whole recording with the words of one segment."""
     for name, _ in record.cells:
-        if _LOOKS_LIKE_A_TIME.search(name):
+        if _LOOKS_LIKE_A_TIME.search(name) and plain(name) not in _ROLES["start"] + _ROLES["end"]:
             raise UserError(f"{path}: the column {name!r} may hold times; call them start and end, and give seconds")
 
 
@@ -170,6 +170,8 @@ def _times(record: Record) -> tuple[float, float | None] | None:
         return number * min(scale for unit, scale in _SECONDS_IN.items() if header.endswith(unit))
 
     first, end, offset = seconds("start"), seconds("end"), seconds("offset")
+    if first is None and end is not None and "start" in record.values:
+        raise UserError(f"{record.place}: there is an end but no start; fill it in, with 0 for the beginning")
     if first is not None and end is None and offset is not None:  # as in onset and offset
         return first, offset
     start = first if offset is None else offset

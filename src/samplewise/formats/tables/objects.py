@@ -1,5 +1,6 @@
 """Tables whose cells have types: JSONL, JSON, Parquet and Excel."""
 
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -31,8 +32,9 @@ def json_objects(path: Path, bad: BadItems | None = None) -> Iterator[tuple[int,
         bad = BadItems("rows")
         yield from bad.settled(json_objects(path, bad))
         return
-    if "".join(first_lines(path, 20, kinds.HEAD)).lstrip().startswith("["):
-        yield from _json_array(path)
+    first = next(filter(None, map(str.strip, first_lines(path, 20, kinds.HEAD))), "")
+    if first.startswith("[") or first == "{":
+        yield from _indented_objects(path) if first == "{" else _json_array(path)
         return
     for number, line in enumerate(lines_or_errors(path, normalize=False), 1):
         with bad.catching():
@@ -46,6 +48,15 @@ def _object(value: object, place: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f'{place}: this is not a JSON object; write each row as in {{"text": "a"}}')
     return value
+
+
+def _indented_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Read one object that spans many lines, or several in a row, as jq writes them."""
+    line = 1
+    for text in re.split(r"(?<=\n\})(?=\s*\n\{)", read_text(path, normalize=False)):
+        start = line + text.partition("{")[0].count("\n")
+        yield start, _object(parse_json(text, f"{path}, from line {line}"), f"{path}, line {start}")
+        line += text.count("\n")
 
 
 def _json_array(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
