@@ -31,7 +31,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-gpu: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+	$(BIN)/python -m benchmarks.gpu_parts $(ARGS)
 
 test-lowest:
 	mkdir -p .venv-lowest

@@ -1,4 +1,4 @@
-"""Time per update and peak memory of real-size jobs on one GPU, in bf16 with clipping: `make bench-gpu`.
+"""Time per update and peak memory of real-size jobs on one GPU, in bf16 with clipping.
 
 Each contender has a process of its own, and calls `tick` after every update.
 """
@@ -8,6 +8,7 @@ import contextlib
 import io
 import multiprocessing
 import statistics
+import sys
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -20,7 +21,6 @@ from torch import nn
 import samplewise as sw
 from benchmarks.contenders import now
 from benchmarks.gpu_jobs import JOBS
-from benchmarks.timing import table
 
 WARM_ROUNDS, ROUNDS = 2, 3
 
@@ -205,15 +205,17 @@ def main():
     parser.add_argument("--contenders", nargs="+", default=[*CONTENDERS], choices=CONTENDERS)
     parser.add_argument("--toy", action="store_true", help="tiny models on the CPU, to try the script")
     options, context = parser.parse_args(), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "samplewise.engine.trainer"])
+    context.set_forkserver_preload(["torch._dynamo", "samplewise.engine.trainer", "benchmarks.gpu_jobs"])
+    failures = 0
     for name in options.jobs:
-        cells = []
         for contender in options.contenders:
             with ProcessPoolExecutor(1, mp_context=context) as pool:
                 future = pool.submit(measure, name, contender, options.toy)
-                cells.append(f"failed: {error!r:.200}" if (error := future.exception()) else future.result())
-        table(name, options.contenders, [cells])
+                result = f"failed: {error!r:.200}" if (error := future.exception()) else future.result()
+            print(f"| {name} | {contender} | {result} |", flush=True)
+            failures += error is not None
+    return failures
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -86,7 +86,9 @@ def bert(toy):
     config = transformers.BertConfig(
         **{"num_hidden_layers": 1, "hidden_size": 12, "intermediate_size": 12} if toy else {}
     )
-    is_token = torch.arange(128) < torch.randint(8, 129, (4096, 1))
+    # With evenly spread lengths, the longest of 32 would nearly always be the longest of all.
+    lengths = torch.empty(4096, 1).log_normal_(3.2, 0.6).clamp(4, 256)
+    is_token = torch.arange(256) < lengths
     data = torch.randint(1, config.vocab_size, is_token.shape) * is_token, torch.randint(2, (4096,))
     return Job(
         lambda: transformers.BertForSequenceClassification(config), sentence_class, data, 32, 32, 32, is_padded=True

@@ -1,8 +1,9 @@
-"""The CUDA path."""
+"""The CUDA path. With SAMPLEWISE_REHEARSAL=1 and no GPU, the CPU stands in, to show that the tests themselves run."""
 
 import gc
 import json
 import math
+import os
 import warnings
 
 import pytest
@@ -10,12 +11,14 @@ import torch
 from torch import nn
 
 import samplewise as sw
+from samplewise.cli.loading import load_recipe
 from samplewise.engine.cuda import update
 from samplewise.engine.loop import agenda
 from samplewise.objective.totals import Totals
 from samplewise.parallel.workers import Workers
 from samplewise.recipes import CATALOG
 from tests import problems
+from tests.engine import accelerator
 from tests.engine import test_accelerator_paths as paths
 from tests.learners.test_learner import FUSED, against_stock
 from tests.parallel import same_bits, scenarios, test_sharded
@@ -24,9 +27,19 @@ from tests.problems import PAD, mlp, regression, sgd, squared_error
 from tests.recipes import tiny
 from tests.support import assert_same, assert_same_bits, cli, weights_of
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_cuda = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+pytestmark = [] if os.environ.get("SAMPLEWISE_REHEARSAL") else needs_cuda
 
 
+@pytest.fixture(autouse=True)
+def _on_the_device(_fresh_process, monkeypatch):
+    sw.setup(0, device=DEVICE)
+    if DEVICE == "cpu":
+        accelerator.imitate(monkeypatch)
+
+
+@needs_cuda
 def test_the_gpu_is_chosen():
     assert sw.setup().type == "cuda"
 
@@ -44,13 +57,13 @@ def test_any_split_gives_the_weights_of_the_cpu(objective, sparse):
         return metrics, model.cpu().state_dict()
 
     for micro_size in (None, 3):
-        assert_same(run("cuda", micro_size), run("cpu", None))
+        assert_same(run(DEVICE, micro_size), run("cpu", None))
 
 
 @pytest.mark.parametrize(("kind", "options"), FUSED)
 def test_the_fast_path_is_the_stock_optimizer(kind, options):
     with torch.backends.cudnn.flags(allow_tf32=False):
-        assert against_stock(kind, options, torch.float32, "cuda") or kind is torch.optim.Adagrad
+        assert against_stock(kind, options, torch.float32, DEVICE) or kind is torch.optim.Adagrad
 
 
 def noisy_run(until, micro_size=None, **options):
@@ -62,7 +75,7 @@ def noisy_run(until, micro_size=None, **options):
     def objective(model, batch):
         return sw.mean(squared_error(model, batch), mask=batch[1] > -0.5) + sw.mean(batch[1]) * (micro_size is not None)
 
-    trainer = sw.Trainer(model, objective, learner, device="cuda", **options)
+    trainer = sw.Trainer(model, objective, learner, device=DEVICE, **options)
     return trainer.fit(sw.Batches((inputs.float(), targets.float()), 10, micro_size), until=until), model.state_dict()
 
 
@@ -85,6 +98,7 @@ def test_graphs_replay_the_same_run(precision, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"micro_size": 4}, {"compile": "graphs"}, {"compile": "max"}])
+@needs_cuda
 def test_a_step_does_not_wait_for_the_gpu(options, monkeypatch):
     monkeypatch.setattr(agenda, "_REDRAW_SECONDS", 1e9)
     # Torch's debug mode does not report a wait for an event, which is how the totals are read at once.
@@ -106,7 +120,7 @@ def test_a_step_does_not_wait_for_the_gpu(options, monkeypatch):
 
 
 def test_a_run_moves_between_gpu_and_cpu(tmp_path):
-    for steps, device in enumerate(["cuda", "cpu", "cuda"], 1):
+    for steps, device in enumerate([DEVICE, "cpu", DEVICE], 1):
         cli("train", "image", "--run", tmp_path, "--until", f"{steps} epochs", "--device", device)
     assert weights_of(tmp_path)["blocks.1.num_batches_tracked"] == 33
     assert "accuracy" in cli("eval", tmp_path).out
@@ -125,15 +139,16 @@ def test_an_objective_that_cannot_be_captured_is_explained_and_leaves_the_gpu_us
     before = noisy_run("3 steps")[1]
     model = nn.Linear(4, 1).double()
     trainer = sw.Trainer(
-        model, lambda model, x: model(x[x[:, 0] > 0])[:, 0], sgd(model), device="cuda", compile="graphs"
+        model, lambda model, x: model(x[x[:, 0] > 0])[:, 0], sgd(model), device=DEVICE, compile="graphs"
     )
     script = sw.Batches(regression()[0], 37)
     with pytest.raises(sw.UserError, match="cannot capture"):
         trainer.fit(script, until="9 steps")
-    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert DEVICE == "cpu" or torch.cuda.current_stream() == torch.cuda.default_stream()
     assert_same_bits(noisy_run("3 steps")[1], before)
 
 
+@needs_cuda
 def test_a_failed_capture_leaves_no_memory_behind():
     def reserved_after_a_run():
         model = nn.Linear(1 << 12, 1 << 10)
@@ -149,12 +164,21 @@ def test_a_failed_capture_leaves_no_memory_behind():
     assert reserved_after_a_run() <= first
 
 
+def tiny_data(name, folder):
+    """A machine with a GPU may lack a recipe's extras, and the libraries that write its data."""
+    try:
+        load_recipe(name)
+        return tiny.make(name, folder)
+    except ModuleNotFoundError as error:
+        pytest.skip(str(error))
+
+
 @pytest.mark.parametrize("name", CATALOG)
 def test_every_recipe(name, tmp_path):
-    flags, inputs = tiny.make(name, tmp_path / "data")
+    flags, inputs = tiny_data(name, tmp_path / "data")
     run = tmp_path / "run"
     for steps in (6, 12):
-        assert "on cuda" in cli("train", name, *flags, "--run", run, "--until", f"{steps} steps").err
+        assert f"on {DEVICE}" in cli("train", name, *flags, "--run", run, "--until", f"{steps} steps").err
     assert all(map(math.isfinite, json.loads(cli("eval", run, "--json").out).values()))
     cli("predict", run, *inputs)
     cli("export", run)
@@ -166,7 +190,7 @@ def train_with_deterministic_kernels(*arguments):
 
 @pytest.mark.parametrize("name", ["basecaller", "transcribe"])
 def test_a_ctc_loss_gives_the_same_bits_twice(name, tmp_path):
-    flags, _ = tiny.make(name, tmp_path / "data")
+    flags, _ = tiny_data(name, tmp_path / "data")
     for run in ("first", "second"):
         on_workers(1, train_with_deterministic_kernels, name, *flags, "--run", tmp_path / run)
     assert_same_bits(weights_of(tmp_path / "first"), weights_of(tmp_path / "second"))
@@ -175,7 +199,7 @@ def test_a_ctc_loss_gives_the_same_bits_twice(name, tmp_path):
 def test_a_model_that_has_trained_on_the_gpu_can_be_checked():
     model, batches = mlp(), sw.Batches(regression(), 16)
     learner = sw.Learner(torch.optim.Adam(model.parameters()))
-    sw.Trainer(model, squared_error, learner, device="cuda").fit(batches, until="3 steps")
+    sw.Trainer(model, squared_error, learner, device=DEVICE).fit(batches, until="3 steps")
     assert sw.check(model, squared_error, batches, learner)
 
 
@@ -183,19 +207,48 @@ def test_a_model_that_has_trained_on_the_gpu_can_be_checked():
 @pytest.mark.parametrize("scenario", paths.SCENARIOS)
 def test_skips_and_replays_give_the_run_of_a_step_that_waits(scenario, compile, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # compiled dropout draws other numbers
-    said = paths.run(scenario, tmp_path / "late", compile, device="cuda")
+    said = paths.run(scenario, tmp_path / "late", compile, device=DEVICE)
     monkeypatch.setattr(update, "DEVICES", ())
     assert [line for line in said if "CUDA graphs" not in line] == paths.run(
-        scenario, tmp_path / "waits", device="cuda"
+        scenario, tmp_path / "waits", device=DEVICE
     )
     assert_same(weights_of(tmp_path / "late"), weights_of(tmp_path / "waits"))
+
+
+@pytest.mark.parametrize("compile", ["graphs", "max"])
+@pytest.mark.parametrize("scenario", paths.ASSIGNING)
+def test_graphs_follow_or_yield_to_assigned_weights(scenario, compile, tmp_path):
+    for each in (False, compile):
+        paths.run(scenario, tmp_path / str(each), each, device=DEVICE)
+    assert_same(weights_of(tmp_path / compile), weights_of(tmp_path / "False"))
+
+
+@pytest.mark.parametrize("count", [None, 100_000])
+def test_a_half_precision_loss_is_scaled(count, tmp_path):
+    for device in {DEVICE, "cpu"}:
+        paths.run(paths.half_precision_loss, tmp_path / device, device=device, count=count)
+    torch.testing.assert_close(weights_of(tmp_path / DEVICE), weights_of(tmp_path / "cpu"), rtol=0, atol=1e-2)
+
+
+def test_a_recurrent_layer_keeps_small_gradients_in_bf16():
+    def gradient(precision):
+        sw.setup(0, device=DEVICE)
+        model = nn.LSTM(8, 8, 2)
+        trainer = sw.Trainer(
+            model, lambda model, x: model(x)[0].float().sum(1) * 1e-10, sgd(model), precision=precision
+        )
+        trainer.step(torch.randn(16, 8))
+        return trainer.learners[0].last_update["gradient_norm"]
+
+    assert gradient("bf16") == pytest.approx(gradient("fp32"), rel=0.05, abs=0)
 
 
 def deterministic_run(name, compile, folder, steps):
     from benchmarks.gpu_jobs import JOBS
 
     sw.setup(0, deterministic=True)
-    job = JOBS[name](False)
+    compile = DEVICE == "cuda" and compile
+    job = JOBS[name](DEVICE == "cpu")
     model = job.build()
     trainer = sw.Trainer(model, job.losses, job.optimizer(model), precision="bf16", compile=compile, run_dir=folder)
     trainer.fit(sw.Batches(job.data, 8, 4), until=f"{steps} steps")
@@ -209,13 +262,14 @@ def test_real_models_resume_to_the_same_bits(name, compile, tmp_path):
     assert_same_bits(weights_of(tmp_path / "resumed"), weights_of(tmp_path / "whole"))
 
 
+@needs_cuda
 def test_auto_stays_within_the_gpus_memory():
     model, room = nn.Linear(4, 1), torch.cuda.get_device_properties(0).total_memory
 
     def objective(model, x):
         return model(x)[:, 0] + x.new_zeros(len(x), room // 4 // 20).sum(1)  # a twentieth for each example
 
-    trainer = sw.Trainer(model, objective, sgd(model), device="cuda")
+    trainer = sw.Trainer(model, objective, sgd(model), device=DEVICE)
     trainer.fit(sw.Batches(torch.randn(128, 4), 64, "auto"), until="2 steps")
     assert 1 < trainer._state.course.micro_size < 20
 
@@ -230,6 +284,7 @@ def sharded_on_nccl(folder, shard):
     same_bits.train(model, same_bits.classification, same_bits.sentences(), folder, learners=sgd(model), shard=shard)
 
 
+@needs_cuda
 def test_sharding_through_nccl_on_one_card(tmp_path):
     for shard in (False, True):
         on_workers(1, sharded_on_nccl, tmp_path / str(shard), shard)

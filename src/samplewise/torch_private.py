@@ -37,6 +37,8 @@ multiply_, copy_, lerp_ = foreach("mul_"), foreach("copy_"), foreach("lerp_")
 
 label: Callable[[str], Any] = getattr(torch._C._profiler, "_RecordFunctionFast", torch.profiler.record_function)
 """Names a stage for `torch.profiler`. The public one costs microseconds even while nothing is profiled."""
+never_compiled: Callable[[Any], Any] = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
+"""The public decorator imports the compiler, which takes seconds."""
 set_grad_enabled: Callable[[bool], Any] = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
 
 

@@ -9,6 +9,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from samplewise.engine.cuda import capture, update
 from samplewise.objective import calling
 
+_IDLE = ["graph_pool_handle", "current_device", "current_stream", "set_stream"]
+_IDLE += ["get_sync_debug_mode", "set_sync_debug_mode"]
+
 
 class Recording(TorchDispatchMode):
     replays = 0
@@ -52,27 +55,23 @@ def storage(tensor):
 
 
 @contextmanager
-def capturing(pool):
+def recording(graph, **_):
     """As on a GPU, nothing has been computed or drawn afterwards."""
-    graph = Recording()
     try:
         with torch.random.fork_rng([]), graph:
-            yield graph
-    except RuntimeError as error:
-        raise capture.CannotCapture(f"it reads values on the host ({error})") from error
+            yield
     finally:
         graph.undo()
 
 
-def slope(weight, divisor, total):
-    divisor = torch.as_tensor(divisor).to(total.dtype)
-    return torch.where(divisor != 0, weight / divisor, 0).expand_as(total)
-
-
 def imitate(monkeypatch):
+    """Replace calls into CUDA and the compiler. Of the engine, only its idea of which device is a GPU changes."""
     monkeypatch.setattr(update, "DEVICES", ("cpu",))
-    monkeypatch.setattr(capture, "capturing", capturing)
-    monkeypatch.setattr(capture, "new_pool", object)
-    monkeypatch.setattr(calling, "_slope", slope)
+    monkeypatch.setattr(calling, "is_on_host", lambda tensor: False)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
+    monkeypatch.setattr(torch.cuda, "graph", recording)
+    for name in _IDLE:
+        monkeypatch.setattr(torch.cuda, name, lambda *_: 0)
+    monkeypatch.setattr(capture, "_release_generator", lambda: None)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(Recording, "replays", 0)

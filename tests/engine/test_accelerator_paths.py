@@ -1,7 +1,11 @@
 """A step that does not wait for its device, and one that is replayed, make the same run as a plain one."""
 
+import copy
 import warnings
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,11 +16,11 @@ from torch.overrides import TorchFunctionMode
 import samplewise as sw
 from samplewise.data import prefetch
 from samplewise.data.source import Position, Reader
-from samplewise.engine.cuda import graphs
+from samplewise.engine.cuda import graphs, recurrent
 from samplewise.engine.cuda.late_reads import UnreadOutcome
 from samplewise.engine.loop import agenda
 from samplewise.parallel.process import current_workers
-from samplewise.tensors import to_device
+from samplewise.tensors import tensors_in, to_device
 from tests import problems
 from tests.engine import accelerator
 from tests.problems import PAD, mlp, regression, sgd, squared_error
@@ -120,7 +124,14 @@ def a_table_that_grows(fit):
     fit(model, lambda model, tokens: model(tokens).square().mean((1, 2)), adam(model), data=batches)
 
 
+def recurrent_dropout(fit):
+    model = problems.Recurrent()
+    model.lstm = nn.LSTM(5, 5, 2, batch_first=True, dropout=0.2).double()
+    fit(model, problems.next_token, sgd(model), data=sw.Streams(problems.token_stream(961), 4, 5))
+
+
 SCENARIOS = [
+    recurrent_dropout,
     a_table_that_grows,
     dropout_and_batch_norm,
     accumulation,
@@ -222,7 +233,7 @@ def test_an_update_is_read_once_and_only_after_the_next_ones_passes(monkeypatch)
 @pytest.mark.parametrize(
     ("objective", "reason"),
     [
-        (lambda model, batch: squared_error(model, batch)[batch[1] > -9], "reads values on the host"),
+        (lambda model, batch: squared_error(model, batch)[batch[1] > -9], "seems to read values on the host"),
         (lambda model, batch: squared_error(model, batch) * np.random.rand(), "draws random numbers on the host"),
         (lambda model, batch, clock: squared_error(model, batch) / (1 + clock.steps), "takes clock"),
     ],
@@ -247,15 +258,134 @@ def test_a_graph_keeps_the_tables_that_it_reads(tmp_path, monkeypatch):
     assert [[len(table) for table in each.constants] for each in captured] == [[4]]
 
 
-def test_a_recurrent_layers_own_dropout_is_never_replayed(tmp_path, monkeypatch):
-    def scenario(fit):
-        model = problems.Recurrent()
-        model.lstm = nn.LSTM(5, 5, 2, batch_first=True, dropout=0.2).double()
-        fit(model, problems.next_token, sgd(model), data=sw.Streams(problems.token_stream(), 4, 5), until="6 steps")
+class MaxNorm(nn.Linear):
+    def forward(self, inputs):
+        self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.5)
+        return super().forward(inputs)
 
+
+class Assigning(torch.optim.SGD):
+    """From its `start`th step on, gives the `part` of each parameter new memory."""
+
+    start, part, steps = 0, staticmethod(lambda parameter: parameter), 0
+
+    def step(self):
+        self.steps += 1
+        for parameter in self.param_groups[0]["params"] if self.steps > self.start else ():
+            self.part(parameter).data = self.part(parameter).data * 0.99
+        super().step()
+
+
+def a_max_norm_layer(fit):
+    model = nn.Sequential(MaxNorm(4, 6), nn.Tanh(), nn.Linear(6, 1), nn.Flatten(0)).double()
+    fit(model, squared_error, adam(model), data=sw.Batches(regression(48), 8))
+
+
+def an_optimizer_that_assigns(fit, **habits):
+    model = mlp()
+    vars(optimizer := Assigning(model.parameters(), 0.05)).update(habits)
+    fit(model, squared_error, optimizer, data=sw.Batches(regression(48), 8))
+
+
+ASSIGNING = [
+    a_max_norm_layer,
+    an_optimizer_that_assigns,
+    partial(an_optimizer_that_assigns, start=10),
+    partial(an_optimizer_that_assigns, start=10, part=lambda parameter: parameter.grad),
+]
+
+
+@pytest.mark.parametrize("compile", ["graphs", "max"])
+@pytest.mark.parametrize("scenario", ASSIGNING)
+def test_a_graph_never_trains_memory_that_a_tensor_has_left(scenario, compile, tmp_path, monkeypatch):
+    run(scenario, tmp_path / "plain")
     accelerator.imitate(monkeypatch)
-    (said,) = run(scenario, tmp_path, "max")
-    assert "a recurrent layer's own dropout" in said and not accelerator.Recording.replays
+    said = run(scenario, tmp_path / "graphs", compile)
+    assert_same(weights_of(tmp_path / "graphs"), weights_of(tmp_path / "plain"))
+    assert all("assigns to a tensor's .data" in line for line in said) and (said or accelerator.Recording.replays)
+
+
+def test_an_assignment_during_a_capture_is_undone():
+    weight = torch.ones(2)
+    with pytest.raises(graphs.CannotCapture, match="assigns"), graphs._unmoved([weight]):
+        weight.data = torch.zeros(2)
+    assert weight.tolist() == [1, 1]
+
+
+def half_precision_loss(fit, count):
+    def objective(model, batch):
+        total = squared_error(model, batch).mean().half()
+        return total if count is None else sw.Mean(total * 1000, batch[1].new_tensor(count))
+
+    model = mlp().float()
+    data = sw.Batches(tuple(part.float() for part in regression(48)), 8)
+    fit(model, objective, sgd(model), data=data, until="3 steps", precision="fp16")
+
+
+@pytest.mark.parametrize("count", [None, 100_000])
+def test_a_half_precision_loss_takes_a_scale_and_a_count_beyond_its_range(count, tmp_path, monkeypatch):
+    run(half_precision_loss, tmp_path / "host", count=count)
+    accelerator.imitate(monkeypatch)
+    run(half_precision_loss, tmp_path / "device", count=count)
+    assert_same_bits(weights_of(tmp_path / "device"), weights_of(tmp_path / "host"))
+
+
+class Kernels(TorchFunctionMode):
+    """Notes how the recurrent kernels are called."""
+
+    def __init__(self):
+        self.calls = []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function in (torch.lstm, torch.gru, torch.rnn_tanh):
+            dropout = next(each for each in arguments if isinstance(each, float))
+            self.calls.append((dropout, torch.is_autocast_enabled("cpu"), arguments[0].dtype))
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("kind", [partial(nn.LSTM, proj_size=2), partial(nn.GRU, bidirectional=True), nn.RNN])
+def test_dropout_between_recurrent_layers_is_taken_out_of_the_kernel(kind, is_packed):
+    layer, inputs = kind(3, 4, 3, dropout=0.3, batch_first=True).double(), torch.randn(2, 5, 3).double()
+    inputs = nn.utils.rnn.pack_padded_sequence(inputs, [5, 2], batch_first=True) if is_packed else inputs
+    recurrent.guard_recurrent_layers(guarded := copy.deepcopy(layer))
+    outputs = []
+    for each in (layer, copy.deepcopy(guarded)):
+        torch.manual_seed(1)
+        with Kernels() as kernels:
+            outputs.append(tensors_in(each(inputs)))
+    assert_same(*outputs)
+    assert [dropout for dropout, _, _ in kernels.calls] == [0] * 3
+
+
+@pytest.mark.parametrize(("precision", "expected"), [("bf16", (False, torch.float32)), ("fp16", (True, torch.float16))])
+def test_recurrent_layers_never_get_fp16_without_a_loss_scale(precision, expected, monkeypatch):
+    accelerator.imitate(monkeypatch)
+    model = nn.Sequential(nn.Linear(3, 3), nn.GRU(3, 3))
+    trainer = sw.Trainer(model, lambda model, x: model(x)[0].float().sum(1), sgd(model), precision=precision)
+    with Kernels() as kernels:
+        trainer.evaluate([torch.randn(4, 3)])
+    assert {call[1:] for call in kernels.calls} == {expected}
+
+
+def test_a_batch_moves_itself_only_after_its_copies_have_arrived(monkeypatch):
+    events = []
+
+    @dataclass
+    class Own:
+        inputs: torch.Tensor
+
+        def to(self, device):
+            events.append("to")
+            return self
+
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: "copies")
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(wait_stream=events.append))
+    monkeypatch.setattr(prefetch, "_start_copy", lambda copies, tensor: events.append("start") or tensor)
+    batches = sw.Batches([*torch.ones(4, 1)], 2, collate=lambda rows: Own(torch.stack(rows)))
+    shares = batches.for_training(Position(0, 0, 1), Reader(0, current_workers(), torch.device("cpu")), sw.Clock)
+    next(prefetch.on_device(shares, torch.device("cuda")))
+    assert events == ["start", "copies", "to"]
 
 
 def test_a_packed_sequence_takes_its_indices_to_the_device():

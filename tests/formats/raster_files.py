@@ -1,7 +1,7 @@
 """Raster files, written without the code under test."""
 
-import netCDF4
 import numpy as np
+import pytest
 import rasterio
 import tifffile
 
@@ -38,7 +38,7 @@ def save_netcdf(path, stacks, form="NETCDF4", *, days=None, axes=("time", "lat",
     """As climate data come: south first, with bounds and a land mask. `attributes` are the first variable's."""
     count, height, width = next(iter(stacks.values())).shape
     path.parent.mkdir(parents=True, exist_ok=True)
-    with netCDF4.Dataset(path, "w", format=form) as file:
+    with pytest.importorskip("netCDF4").Dataset(path, "w", format=form) as file:
         file.Conventions = "CF-1.8"
         for name, values, notes in (
             (

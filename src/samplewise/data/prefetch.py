@@ -44,7 +44,7 @@ def on_device(shares: Generator[Share, None, None], device: torch.device) -> Gen
     copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def send(data: Any) -> Any:
-        return to_device(data if copies is None else map_tensors(partial(_start_copy, copies), data), device)
+        return data if copies is None else map_tensors(partial(_start_copy, copies), data)
 
     def load_next() -> None:
         if not ready and (share := next(shares, None)) is not None:
@@ -57,7 +57,10 @@ def on_device(shares: Generator[Share, None, None], device: torch.device) -> Gen
         while ready:
             if copies is not None:
                 torch.cuda.current_stream(device).wait_stream(copies)
-            yield ready.popleft()
+            # Only now, since a batch's own `to` may compute with the tensors that were on their way.
+            share = ready.popleft()
+            arrived = [each._replace(data=to_device(each.data, device)) for each in share.micro_batches]
+            yield share._replace(micro_batches=arrived)
             load_next()
 
 

@@ -14,7 +14,7 @@ from samplewise.clock import Clock, Span, parse_limits
 from samplewise.data.iterables import as_micro_batch, as_source
 from samplewise.data.source import check_size
 from samplewise.engine.context import Context
-from samplewise.engine.cuda import layout
+from samplewise.engine.cuda import layout, recurrent
 from samplewise.engine.cuda import update as cuda
 from samplewise.engine.cuda.failures import explaining_errors
 from samplewise.engine.cuda.memory import DeviceMemory
@@ -304,6 +304,9 @@ class Trainer:
         if compile == "max" and not strategy.talks_during_passes:
             layout.put_channels_last(model, device)
         inventory = Inventory(model, learners, strategy)
+        if device.type in cuda.DEVICES:
+            recurrent.guard_recurrent_layers(model)
+            inventory.watchers.append(partial(recurrent.guard_recurrent_layers, model))
         has_graphs = _CAPTURING[compile] is not cuda.Capturing.NONE
         memory = DeviceMemory(device, strategy, inventory, learners, seeder, has_graphs, keeps_data=compile == "max")
         workers = strategy.workers

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -19,10 +20,11 @@ from samplewise.objective.coupled import Rows, WholeBatch, as_rows
 from samplewise.objective.means import Collected, Derived, Term, terms_of
 from samplewise.objective.totals import LOSS, Name, Terms
 from samplewise.parallel.workers import Workers
-from samplewise.tensors import Number, map_tensors
+from samplewise.tensors import Number, map_tensors, summing_dtype
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 Function = TypeVar("Function", bound=Callable[..., Any])
+is_on_host: Callable[[Tensor], bool] = operator.attrgetter("is_cpu")
 
 
 def with_counts(counts: Callable[[Any], Sequence[Number]]) -> Callable[[Function], Function]:
@@ -183,11 +185,17 @@ def detached(terms: Terms) -> Terms:
 
 
 def _slope(weight: float, divisor: Number, total: Tensor) -> Tensor:
-    """Return `weight / divisor` like `total`, or zero for a term with no samples."""
-    if type(divisor) is not int and isinstance(divisor, Tensor) and not divisor.is_cpu:
-        return torch.where(divisor != 0, weight / divisor.to(total.dtype), 0).expand_as(total)
+    """Return `weight / divisor` like `total`, or zero for a term with no samples.
+
+    What is too large for a 16-bit total becomes infinite, so that the loss scale backs off.
+    """
+    if type(divisor) is not int and isinstance(divisor, Tensor) and not is_on_host(divisor):
+        slopes = torch.where(divisor != 0, weight / divisor.to(summing_dtype(total)), 0)
+        return slopes.to(total.dtype).expand_as(total)
     slope = weight / float(divisor) if divisor else 0.0
-    return _constant(slope, total.dtype, total.shape) if total.is_cpu else torch.full_like(total, slope)
+    if is_on_host(total):
+        return _constant(slope, total.dtype, total.shape)
+    return torch.full_like(total, slope, dtype=summing_dtype(total)).to(total.dtype)
 
 
 @functools.lru_cache(maxsize=64)

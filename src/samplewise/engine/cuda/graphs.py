@@ -26,6 +26,7 @@ from samplewise.tensors import Number, form_of, map_tensors, strangers_in, tenso
 _EAGER_RUNS = 3
 _MOST_GRAPHS = 64
 _MOST_RESETS = 16
+_MOVES = "something assigns to a tensor's .data, which a replay would not follow; write .data.copy_(...)"
 
 
 @dataclass(slots=True)
@@ -70,6 +71,11 @@ class Graphs:
         self._captured: dict[Hashable, Captured] = {}
         self._sums: dict[Tensor, Tensor] = {}
         self._parameters: list[Tensor] = []
+        self._held: list[Tensor] = []
+        """The tensors outside the graphs that these know by address."""
+        self._addresses: list[int] = []
+        self._moves = 0
+        """How often they have moved since the last replay."""
         self._pool: Any = None
         self._setting: tuple[Any, ...] = ()
         self._checked: tuple[Any, ...] = ()
@@ -94,6 +100,7 @@ class Graphs:
             torch_private.copy_(captured.inputs, tensors_in((micro_batch.data, carried)))
         self._hand_over(captured.parameters)
         captured.graph.replay()
+        self._moves = 0
         # The next replay, of this graph or another, overwrites these.
         return _Replayed(*map_tensors(Tensor.clone, captured.outputs))
 
@@ -111,6 +118,7 @@ class Graphs:
             )
             return None
         self._follow_setting()
+        self._follow_moves()
         if work.is_split and self._has_narrow_parameters and not self._is_off:
             self._give_up(
                 "gradients of 16-bit parameters are accumulated in float32; keep the trainable ones in float32"
@@ -141,18 +149,36 @@ class Graphs:
         self._checked = checked
         self._parameters = [p for learner in self._roster.learners for p in learner.parameters if p.requires_grad]
         self._has_narrow_parameters = any(parameter.itemsize < 4 for parameter in self._parameters)
-        places = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
+        places = [*map(id, (*model.parameters(), *model.buffers()))]
         options = [
             [each for each in vars(module).values() if type(each) in (bool, int, float)] for module in model.modules()
         ]
         if (setting := (self._loss_scale.scale, [*map(id, self._parameters)], places, options)) != self._setting:
             self._resets += bool(self._captured) and setting[0] == self._setting[0]
-            self._setting, self._pool = setting, None
-            self._seen, self._captured, self._sums = Counter(), {}, {}
+            self._setting = setting
+            self._start_over()
             if self._resets > _MOST_RESETS:
                 self._give_up("the model keeps being changed between steps")
-            elif any(map(_has_cudnn_dropout, model.modules())):
-                self._give_up("a replay cannot seed a recurrent layer's own dropout; put nn.Dropout between layers")
+
+    def _follow_moves(self) -> None:
+        """An optimizer or a forward pass may give a tensor other memory at any time, so this precedes every pass."""
+        if not self._is_off and _addresses(self._held) != self._addresses:
+            self._moves += 1
+            self._resets += bool(self._captured)
+            self._start_over()
+            if self._moves > _EAGER_RUNS or self._resets > _MOST_RESETS:
+                self._give_up(_MOVES, always_says=True)
+
+    def _start_over(self) -> None:
+        self._seen, self._captured, self._sums, self._pool = Counter(), {}, {}, None
+        self._held = []
+        self._hold()
+
+    def _hold(self) -> None:
+        model = self._context.model
+        tensors = (*self._held, *model.parameters(), *self._parameters, *self._sums.values(), *_constants_of(model))
+        self._held = [each for each in dict.fromkeys(tensors) if each.layout is torch.strided]
+        self._addresses = _addresses(self._held)
 
     def _hand_over(self, parameters: list[Tensor]) -> None:
         """Make `.grad` the tensor that the graph writes, with the sum so far if it adds to that."""
@@ -169,9 +195,10 @@ class Graphs:
         data, carried = map_tensors(Tensor.clone, (micro_batch.data, carried))
         self._sums |= {each: torch.zeros_like(each) for each in self._parameters if each not in self._sums}
         buffers, generators = [*model.buffers()], seeds.host_states()
-        constants = _constants_of(model)
+        constants = [each.detach() for each in _constants_of(model)]
+        self._hold()
         self._pool = self._pool or capture.new_pool()
-        with _without_gradients(self._parameters), capture.capturing(self._pool) as graph:
+        with _unmoved(self._held), _without_gradients(self._parameters), capture.capturing(self._pool) as graph:
             output = self._objective(micro_batch._replace(data=data), work.clock, carried)
             divisors = output.counts() if provisional is None else [provisional] * len(output.loss)
             torch.autograd.backward(*output.gradients(divisors, self._loss_scale.scale))
@@ -187,9 +214,9 @@ class Graphs:
         outputs = [(1.0, 0.0, count) for count in output.counts()], output.samples, output.means, output.state
         return Captured(graph, tensors_in((data, carried)), outputs, used, constants)
 
-    def _give_up(self, reason: str) -> None:
-        self._is_off, self._captured, self._sums = True, {}, {}
-        if not self._insists and self._context.workers.is_leader:
+    def _give_up(self, reason: str, *, always_says: bool = False) -> None:
+        self._is_off, self._captured, self._sums, self._held = True, {}, {}, []
+        if (always_says or not self._insists) and self._context.workers.is_leader:
             warn(f"the objective runs without CUDA graphs, because {reason}")
 
 
@@ -205,11 +232,24 @@ def _without_gradients(parameters: list[Tensor]) -> Iterator[None]:
             parameter.grad = gradient
 
 
-def _has_cudnn_dropout(module: nn.Module) -> bool:
-    """cuDNN keeps that dropout's state in a buffer of its own, which each new seed replaces."""
-    return isinstance(module, nn.RNNBase) and module.training and module.dropout > 0
+@contextmanager
+def _unmoved(tensors: list[Tensor]) -> Iterator[None]:
+    """What a capture assigns to `.data` has never been computed, so the old memory is put back."""
+    earlier = [tensor.data for tensor in tensors]
+    try:
+        yield
+    finally:
+        moved = [(now, old) for now, old in zip(tensors, earlier, strict=True) if now.data_ptr() != old.data_ptr()]
+        for tensor, old in moved:
+            tensor.data = old
+    if moved:
+        raise CannotCapture(_MOVES)
+
+
+def _addresses(tensors: list[Tensor]) -> list[int]:
+    return [*map(Tensor.data_ptr, tensors)]
 
 
 def _constants_of(model: nn.Module) -> list[Tensor]:
     attributes = (each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor))
-    return [each.detach() for each in (*model.buffers(), *attributes) if not each.requires_grad]
+    return [each for each in (*model.buffers(), *attributes) if not each.requires_grad]
