@@ -1,6 +1,7 @@
 """The CUDA path. With SAMPLEWISE_REHEARSAL=1 and no GPU, the CPU stands in, to show that the tests themselves run."""
 
 import gc
+import importlib
 import json
 import math
 import os
@@ -15,7 +16,6 @@ from samplewise.cli.loading import load_recipe
 from samplewise.engine.cuda import update
 from samplewise.engine.loop import agenda
 from samplewise.objective.totals import Totals
-from samplewise.parallel.workers import Workers
 from samplewise.recipes import CATALOG
 from tests import problems
 from tests.engine import accelerator
@@ -168,6 +168,8 @@ def tiny_data(name, folder):
     """A machine with a GPU may lack a recipe's extras, and the libraries that write its data."""
     try:
         load_recipe(name)
+        if name == "ppo":
+            importlib.import_module("gymnasium")
         return tiny.make(name, folder)
     except ModuleNotFoundError as error:
         pytest.skip(str(error))
@@ -275,10 +277,9 @@ def test_auto_stays_within_the_gpus_memory():
 
 
 def sharded_on_nccl(folder, shard):
-    """FSDP2 gathers nothing for one worker, so only the gradients go through NCCL."""
+    """On one worker FSDP2 makes no collective, so this covers its streams and the mesh."""
     if shard:
         torch.distributed.init_process_group("nccl")
-        Workers.sends_in_pairs = lambda *_: False
     sw.setup(0)
     model = same_bits.Transformer(dropout=0.0).double()
     same_bits.train(model, same_bits.classification, same_bits.sentences(), folder, learners=sgd(model), shard=shard)

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from samplewise.parallel.block_momentum import BlockMomentum
     from samplewise.parallel.ordered import Ordered
     from samplewise.parallel.process import setup
+    from samplewise.parallel.sharded.options import Sharding
     from samplewise.recipe.export import Export, ExportFolder
     from samplewise.recipe.hold_out import HoldOut
     from samplewise.recipe.intervals import interval
@@ -71,6 +72,7 @@ __all__ = [
     "SamplewiseWarning",
     "Schedule",
     "Settings",
+    "Sharding",
     "Shards",
     "Span",
     "StandardPredictOptions",
@@ -118,6 +120,7 @@ _MODULES = (
     "parallel.all_reduce",
     "parallel.block_momentum",
     "parallel.ordered",
+    "parallel.sharded.options",
     "runs.reading",
     "data.batches",
     "data.collation",

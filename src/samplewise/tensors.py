@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +16,17 @@ from torch.nn.utils.rnn import PackedSequence
 from samplewise import torch_private
 
 Number = Tensor | float
+Box = tuple[slice, ...]
+"""A part of a tensor, with a start and a stop on every axis."""
+_READER = "samplewise_reader"
+
+
+class Cut(NamedTuple):
+    """One axis of a tensor, cut into `count` pieces. The process of a rank has piece `rank // stride % count`."""
+
+    axis: int
+    count: int  # type: ignore[assignment]
+    stride: int
 
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
@@ -131,11 +144,6 @@ def is_sharded(value: object) -> bool:
     return hasattr(type(value), "device_mesh")
 
 
-def is_cut_in_rows(value: Any) -> bool:
-    """What is computed from sharded tensors, such as a norm, may be spread over the workers in another way."""
-    return is_sharded(value) and bool(value.placements[0].is_shard(0))
-
-
 def local(tensor: Tensor) -> Tensor:
     """Return what this worker holds of a tensor, without copying it."""
     return torch_private.local_tensor(tensor) if is_sharded(tensor) else tensor
@@ -143,8 +151,10 @@ def local(tensor: Tensor) -> Tensor:
 
 def whole(tensor: Any) -> Tensor:
     """Return all of a tensor. If it is sharded, all workers call this."""
-    joined: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
-    return joined
+    if not is_sharded(tensor):
+        return loaded(tensor)
+    joined: Tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()  # it may be offloaded
+    return joined.to(tensor.device)
 
 
 def is_continuous(tensor: Tensor) -> bool:
@@ -180,37 +190,73 @@ def model_state(model: nn.Module) -> dict[str, Any]:
     return {plain_name(name): value for name, value in model.state_dict().items()}
 
 
-def own_rows(rows: int, rank: int, count: int) -> slice:
+def cuts_of(sharded: Any) -> tuple[Cut, ...] | None:
+    """Return the cuts in the order in which they were made, or None for partial sums, which are no pieces."""
+    return _cuts(sharded.device_mesh, sharded.placements)
+
+
+@functools.cache
+def _cuts(mesh: Any, placements: tuple[Any, ...]) -> tuple[Cut, ...] | None:
+    if any(each.is_partial() for each in placements):
+        return None
+    axes = [axis for axis, each in enumerate(placements) if not each.is_replicate() and mesh.size(axis) > 1]
+    ranks = {axis: torch.distributed.get_process_group_ranks(mesh.get_group(axis)) for axis in axes}
+    axes.sort(key=lambda axis: torch_private.is_strided(placements[axis]))
+    return tuple(Cut(placements[axis].dim, mesh.size(axis), ranks[axis][1] - ranks[axis][0]) for axis in axes)
+
+
+def box_at(shape: Sequence[int], cuts: Sequence[Cut], rank: int) -> Box:
+    """Return what the process of this rank holds.
+
+    >>> [box_at([4], [Cut(0, 3, 1)], rank) for rank in range(3)]
+    [(slice(0, 2, None),), (slice(2, 4, None),), (slice(4, 4, None),)]
     """
-    >>> [own_rows(4, rank, 3) for rank in range(3)]
-    [slice(0, 2, None), slice(2, 4, None), slice(4, 4, None)]
-    """
-    each = -(-rows // count)
-    return slice(min(rows, rank * each), min(rows, (rank + 1) * each))
+    box = [slice(0, size) for size in shape]
+    for axis, count, stride in cuts:
+        start, stop = box[axis].start, box[axis].stop
+        each, number = math.ceil((stop - start) / count), rank // stride % count
+        box[axis] = slice(min(stop, start + number * each), min(stop, start + (number + 1) * each))
+    return tuple(box)
 
 
-def as_sharded(own: Tensor, shape: Sequence[int], mesh: Any) -> Tensor:
-    from torch.distributed.tensor import DTensor, Shard
-
-    stride = torch.empty(tuple(shape), device="meta").stride()
-    return DTensor.from_local(own, mesh, [Shard(0)], shape=torch.Size(shape), stride=stride)
+def box_of(sharded: Tensor) -> Box:
+    return box_at(sharded.shape, cuts_of(sharded) or (), torch.distributed.get_rank())
 
 
-def take_own(pieces: Sequence[Tensor], mesh: Any) -> Tensor:
-    """Shard the tensor that these runs of rows make up. Only this worker's rows are read."""
-    rows, start, taken = sum(map(len, pieces)), 0, []
-    wanted = own_rows(rows, mesh.get_local_rank(), mesh.size())
-    for piece in pieces:
-        taken.append(piece[max(0, wanted.start - start) : max(0, wanted.stop - start)])
-        start += len(piece)
-    return as_sharded(torch.cat(taken).to(mesh.device_type), (rows, *pieces[0].shape[1:]), mesh)
+def is_first_copy(sharded: Tensor) -> bool:
+    """Say whether no process of a lower rank holds the same piece."""
+    rank = torch.distributed.get_rank()
+    return rank == sum(rank // stride % count * stride for _, count, stride in cuts_of(sharded) or ())
+
+
+def unread(shape: Sequence[int], dtype: torch.dtype, read_box: Callable[[Box], Tensor]) -> Tensor:
+    """Return a tensor on the meta device that `loaded` and `placed_like` read, wholly or in part."""
+    tensor = torch.empty(tuple(shape), dtype=dtype, device="meta")
+    vars(tensor)[_READER] = read_box
+    return tensor
+
+
+def is_unread(value: object) -> bool:
+    return isinstance(value, Tensor) and _READER in vars(value)
+
+
+def loaded(tensor: Tensor, box: Box | None = None) -> Tensor:
+    """Return the values of a tensor that may be `unread`. Those of another are not copied."""
+    if not is_unread(tensor):
+        return tensor if box is None else tensor.detach()[box]
+    values: Tensor = vars(tensor)[_READER](box_at(tensor.shape, (), 0) if box is None else box)
+    return values
 
 
 def placed_like(target: Any, values: Tensor) -> Tensor:
-    """Return `values` sharded if `target` is, and whole if it is not."""
+    """Return `values` sharded if `target` is, and whole if it is not. Only this worker's piece is read."""
     if not is_sharded(target):
         return whole(values)
-    return values if is_sharded(values) else take_own([values.detach()], target.device_mesh)
+    if is_sharded(values):
+        return values
+    placed = torch.empty_like(target.detach(), dtype=values.dtype)
+    local(placed).copy_(loaded(values, box_of(target)))
+    return placed
 
 
 def is_finite(tensor: Tensor) -> bool:

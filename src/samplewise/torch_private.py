@@ -6,8 +6,9 @@ arguments each time, which on a small model costs more than the arithmetic.
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -140,7 +141,6 @@ def _collective(name: str, older_name: str) -> Any:
 
 
 all_gather = _collective("all_gather_single", "all_gather_into_tensor")
-reduce_scatter = _collective("reduce_scatter_single", "reduce_scatter_tensor")
 
 
 def local_tensor(sharded: Any) -> Tensor:
@@ -153,28 +153,177 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
-def chunk_cat(tensors: list[Tensor], out: Tensor) -> None:
-    """Cut each tensor into padded runs of rows, one for each row of `out`, as FSDP2 lays them out."""
-    torch._chunk_cat([tensor.contiguous() for tensor in tensors], 0, len(out), out=out)
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
-def start_fsdp(module: Any) -> None:
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    return [*(tensor._backward_hooks or {}).values()]
+
+
+def hooks_of(tensor: Tensor) -> dict[str, Any]:
+    """Return the tables that the hooks' handles refer to, so that they can be moved and still be removed."""
+    tables = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    return {name: table for name, table in tables.items() if table is not None}
+
+
+def set_hooks(tensor: Tensor, tables: dict[str, Any]) -> None:
+    for name, table in tables.items():
+        setattr(tensor, name, table)
+
+
+def edit_marks(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """Return something that changes when a tensor is written to, or is given other memory."""
+    return [(each._version, getattr(each, "_local_tensor", each).untyped_storage()._cdata) for each in tensors]
+
+
+def forget_recurrent_weights(layer: Any) -> None:
+    """A recurrent layer lists its weights a second time. Its weak references would keep them from being swapped."""
+    layer._flat_weights = [getattr(layer, name, None) for name in layer._flat_weights_names]
+    layer._flat_weight_refs = [weakref.ref(_NO_WEIGHT)] * len(layer._flat_weights)  # so it lists them anew when called
+
+
+_NO_WEIGHT = torch.nn.Module
+
+
+def is_strided(placement: Any) -> bool:
+    """Say whether FSDP2 has cut this axis after a later axis of the mesh had."""
+    return hasattr(placement, "split_factor")
+
+
+def start_fsdp(root: Any) -> None:
     """FSDP2 takes the first module that is called for the root, and an objective may call only a part of the model."""
-    module._get_fsdp_state()._lazy_init()
+    root._get_fsdp_state()._lazy_init()
 
 
-def sharded_parameters(module: Any) -> list[Tensor]:
-    """Return the parameters that this FSDP2 module gathers, in the order in which they travel."""
-    return [each.sharded_param for each in _fsdp_parameters(module)]
+def end_backward(root: Any) -> None:
+    """Wait for FSDP2's streams, as it does after a backward pass. An idle worker has made none."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
 
 
-def gathered_parameters(module: Any) -> list[Tensor]:
-    return [each.unsharded_param for each in _fsdp_parameters(module)]
+class FsdpGroup:
+    """The parameters that one FSDP2 module gathers. No public call reduces them without a backward pass."""
 
+    def __init__(self, module: Any) -> None:
+        self._group: Any = module._get_fsdp_state()._fsdp_param_group
+        self._members = [] if self._group is None else self._group.fsdp_params
 
-def _fsdp_parameters(module: Any) -> list[Any]:
-    group = module._get_fsdp_state()._fsdp_param_group
-    return [] if group is None else list(group.fsdp_params)
+    def sharded_parameters(self) -> list[Tensor]:
+        return [each.sharded_param for each in self._members]
+
+    def gathered_parameters(self) -> list[Tensor]:
+        return [each.unsharded_param for each in self._members]
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self._group.device)
+
+    @property
+    def data_mesh(self) -> Any:
+        return self._group.mesh_info.mesh
+
+    @property
+    def reshards_after_forward(self) -> bool:
+        return bool(self._group.post_forward_mesh_info == self._group.mesh_info)
+
+    @property
+    def reduces(self) -> bool:
+        return bool(self._group.reduce_grads)
+
+    @property
+    def all_reduces(self) -> bool:
+        return bool(self._group.all_reduce_grads)
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether the weights are whole, or on their way."""
+        return self._group.is_unsharded or self._group._all_gather_result is not None
+
+    @property
+    def is_computing(self) -> bool:
+        return self._group._training_state.name in ("FORWARD", "PRE_BACKWARD")
+
+    def narrow_only(self, parameters: Collection[Tensor]) -> None:
+        """Apply the mixed-precision policy's `param_dtype` to these alone."""
+
+        def keep_wide(member: Any, policy: Any) -> None:
+            type(member).init_dtype_attrs(member, policy)
+            member.param_dtype = member.param_dtype if member.sharded_param in parameters else None
+
+        for member in self._members:
+            member.init_dtype_attrs = functools.partial(keep_wide, member)
+
+    def intercept(self, may_gather: Callable[[bool], bool], after_backward: Callable[[], None]) -> None:
+        """Have these called before FSDP2's collectives. `may_gather` is told whether this one is a prefetch."""
+        group, stock, prefetches = self._group, type(self._group), list[object]()
+
+        @contextmanager
+        def prefetching(state: object) -> Iterator[None]:
+            prefetches.append(state)
+            try:
+                with stock.use_training_state(group, state):
+                    yield
+            finally:
+                prefetches.pop()
+
+        def unshard(async_op: bool = False) -> None:
+            if not self.is_gathered and may_gather(bool(prefetches)):
+                stock.unshard(group, async_op)
+
+        def post_backward(*_: Any) -> None:
+            after_backward()
+            with self._setting(reduce_grads=False):
+                stock.post_backward(group)
+
+        group.unshard, group.post_backward = unshard, never_compiled(post_backward)
+        group.use_training_state = prefetching
+
+    def gather(self) -> None:
+        with self._setting(_training_state=type(self._group._training_state).IDLE):
+            type(self._group).unshard(self._group)
+            self._group.wait_for_unshard()
+
+    def release(self) -> None:
+        if self._group is not None:
+            self._group.wait_for_unshard()
+            self._group._to_sharded()
+
+    def reduce(self, *, releases: bool) -> None:
+        with self._setting(reshard_after_backward=False, _training_state=self._group._training_state):
+            if releases:
+                self.release()
+            type(self._group).post_backward(self._group)
+
+    def wait_for_reduction(self) -> None:
+        self._group._wait_for_post_backward()
+        for member in self._members:
+            if member.grad_offload_event is not None:
+                member.grad_offload_event.synchronize()
+
+    def communicating(self) -> AbstractContextManager[None]:
+        return self._setting(reduce_grads=True, all_reduce_grads=True)
+
+    def holds_gradients(self) -> list[bool]:
+        return [m.unsharded_param.grad is not None or m.unsharded_accumulated_grad is not None for m in self._members]
+
+    def drop_gradients(self) -> None:
+        for member in self._members:
+            member.unsharded_param.grad = member.unsharded_accumulated_grad = None
+
+    def follow_trainable(self) -> None:
+        """FSDP2 takes the type of its reduction from the parameters that are trainable when it starts."""
+        self._group._init_mp_dtypes()
+        for member in self._members:
+            member.unsharded_param.requires_grad_(member.sharded_param.requires_grad)
+
+    @contextmanager
+    def _setting(self, **values: Any) -> Iterator[None]:
+        earlier = {name: getattr(self._group, name) for name in values}
+        vars(self._group).update(values)
+        try:
+            yield
+        finally:
+            vars(self._group).update(earlier)
 
 
 COMPILED_PREFIX = re.compile(r"(?<![^.])_orig_mod\.")

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -14,9 +13,8 @@ from torch import nn
 import samplewise as sw
 from samplewise.learners import rules
 from samplewise.parallel import scratch
-from samplewise.parallel.workers import Workers
-from samplewise.runs import checkpoint_files, encoding, reading
-from samplewise.tensors import is_sharded, local, take_own
+from samplewise.runs import checkpoint_files, encoding
+from samplewise.tensors import is_sharded, local
 from tests import problems
 from tests.parallel import same_bits
 from tests.parallel.forks import on_workers
@@ -61,14 +59,16 @@ def batch_norm_and_a_nan(folder, **options):
 class LayerDrop(nn.Module):
     """Skips layers at random, calls one twice, leaves one unused, and has parameters that cannot be sharded."""
 
-    def __init__(self):
+    def __init__(self, reorders=True):
         super().__init__()
+        self.reorders = reorders
         self.words, self.gain = nn.Embedding(23, 5, sparse=True), nn.Parameter(torch.tensor(1.0))
         self.layers, self.head = nn.ModuleList(nn.Linear(5, 5) for _ in range(5)), nn.Linear(5, 23)
 
     def forward(self, tokens):
         hidden = self.words(tokens)
-        for place in [*torch.randperm(4)[: torch.randint(4, ())], 0]:
+        chosen = torch.randperm(4)[: torch.randint(4, ())].tolist()
+        for place in [*chosen, 0] if self.reorders else sorted(chosen):
             hidden = self.layers[place](hidden).tanh_()
         return self.head(hidden) * self.gain
 
@@ -212,8 +212,8 @@ SCENARIOS = [
 ]
 
 
-def ordered_layer_drop(folder, **options):
-    model = LayerDrop()
+def ordered_layer_drop(folder, reorders=False, **options):
+    model = LayerDrop(reorders)
     same_bits.train(model, classification, sentences(), folder, 4, same_bits.learner(model, torch.optim.SGD), **options)
 
 
@@ -235,8 +235,8 @@ def with_damage(root, count):
         shutil.copytree(root / "damaged", root / "altered")
         for name in ("damaged", "altered"):
             last = max((root / name).glob("checkpoints/step-*"))
-            listed = json.loads((last / "state.json").read_text())["large"]["tensors"]
-            key = next(key for name, key in listed.items() if name.endswith(f"exp_avg@shard{count - 1}"))
+            listed = json.loads((last / "state.json").read_text())["large"]["bundles"]
+            key = listed[f"tensors.0@{count - 1}"]
             content = bytearray((path := checkpoint_files.locate(last, key)).read_bytes())
             content[-1] ^= 1
             path.unlink() if name == "damaged" else path.write_bytes(content)
@@ -251,6 +251,8 @@ def with_damage(root, count):
 
 
 def refusals(root):
+    with pytest.raises(sw.UserError, match="the workers call it in different orders"):
+        run(ordered_layer_drop, None, reorders=True, shard=True)
     with pytest.raises(sw.UserError, match="outside its forward pass"):
         train(cnn().double(), penalties, doubles(), None, sizes=(12, 2), shard=True)
     with pytest.raises(sw.UserError, match="outside its forward pass"):
@@ -276,17 +278,6 @@ def shares_of_loaded_weights(root):
     return share, trainer.evaluate(sw.Batches(sentences(), 9))["loss"]
 
 
-def copies_of_resumed_moments(root):
-    """Count the optimizer's tensors that are not the very ones that were read onto the device."""
-    read = []
-    with mock.patch.object(reading, "take_own", lambda *given, mesh: read.append(take_own(*given, mesh)) or read[-1]):
-        model = Transformer().double()
-        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-5)
-        sw.Trainer(model, classification, optimizer, run_dir=root / "resumed", average="3 steps", shard=True)
-    moments = {local(state["exp_avg"]).data_ptr() for state in optimizer.state.values()}
-    return len(moments - {local(each).data_ptr() for each in read}), len(moments)
-
-
 def run_all(root):
     count = int(os.environ["WORLD_SIZE"])
     encoding._LARGE_BYTES, scratch._SMALLEST_BYTES = 2000, 64
@@ -299,10 +290,7 @@ def run_all(root):
         run(tied_and_averaged, root / "left alone", steps=9)
     if count == 2:
         outputs["loaded"] = shares_of_loaded_weights(root), logged(root / "resumed")
-        outputs["copies"] = copies_of_resumed_moments(root)
         with_damage(root, count)
-        Workers.sends_in_pairs = lambda *_: False  # the route of tensors on a GPU
-        run(layer_drop, root / "collectives", shard=True)
         refusals(root)
     return outputs
 
@@ -328,10 +316,6 @@ def test_a_sharded_run_matches_one_process(runs, name, count):
         torch.testing.assert_close(worker[name], outputs[1][0][name], rtol=0, atol=1e-11)
 
 
-def test_collectives_give_what_messages_in_pairs_do(runs):
-    assert_same_run(runs[0] / "collectives", runs[0] / "layer_drop-1")
-
-
 @pytest.mark.parametrize(
     ("scenario", "count"), [*((each, 3) for each in ORDERED), *((each, 2) for each in ORDERED[:2])]
 )
@@ -350,10 +334,6 @@ def test_a_sharded_runs_weights_load_whole_with_and_without_samplewise(runs):
     model.load_state_dict(load_file(folder / "model.safetensors"))
     sw.load_weights(other := Transformer().double(), folder)
     assert_same_bits(other.state_dict(), model.state_dict())
-
-
-def test_a_resumed_worker_holds_its_optimizer_state_once(runs):
-    assert [worker["copies"] for worker in runs[1][2]] == [(0, 26)] * 2
 
 
 def test_autocast_keeps_no_copy_of_a_sharded_models_weights():

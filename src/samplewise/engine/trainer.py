@@ -38,7 +38,7 @@ from samplewise.engine.persistence.resuming import Origin, Resumption, Stage
 from samplewise.engine.persistence.saving import Saver
 from samplewise.engine.persistence.state import RunState, Stateful
 from samplewise.engine.update.phase import Learners, Phase, learners_by_phase
-from samplewise.engine.update.precision import Precision
+from samplewise.engine.update.precision import Precision, autocast_type
 from samplewise.engine.update.update import Update
 from samplewise.errors import UserError
 from samplewise.learners.learner import Learner
@@ -48,6 +48,7 @@ from samplewise.objective.scalars.reader import ScalarReader
 from samplewise.parallel import votes
 from samplewise.parallel.choice import choose_strategy
 from samplewise.parallel.process import follows_script_seed, settle
+from samplewise.parallel.sharded.options import Shard
 from samplewise.runs.folder import RunFolder
 from samplewise.runs.reading import load_weights
 
@@ -68,8 +69,8 @@ class Trainer:
     `average` is the half-life of a moving average of the weights, which evaluation and the saved model use.
     `state` names generators, and objects with `state_dict` and `load_state_dict`, to checkpoint. `epoch_size`
     is the examples in an epoch, for data that cannot tell. `compile` is True for `torch.compile`,
-    "graphs" for CUDA graphs, or "max" for both. `shard` lists the classes of the blocks to shard over the workers, or
-    is True to have them found. With no learner, a trainer only evaluates and predicts.
+    "graphs" for CUDA graphs, or "max" for both. `shard` divides the model among the workers: True, the classes of
+    its blocks, or a `Sharding`. With no learner, a trainer only evaluates and predicts.
 
     On several workers, all of them call each method, in the same order.
     """
@@ -91,7 +92,7 @@ class Trainer:
         average: str | Span | HalfLife | None = None,
         keep: int = 3,
         fork_from: str | os.PathLike[str] | None = None,
-        shard: bool | Sequence[type[nn.Module]] = False,
+        shard: Shard = False,
     ) -> None:
         if phases and (objective is not None or learner != ()):
             raise UserError("give either an objective with its learners, or phases=, and not both")
@@ -112,7 +113,7 @@ class Trainer:
         if self.learners:
             wake_trainable_parts(model)
 
-        self._context = context = self._build_context(seeder, shard, compile)
+        self._context = context = self._build_context(seeder, shard, precision, compile)
         self.workers = context.workers
         self._precision = Precision(precision, self.device, caches_casts=context.strategy.caches_casts)
         self._average = None if decay is None else MovingAverage(context, decay)
@@ -296,11 +297,9 @@ class Trainer:
         ):
             yield
 
-    def _build_context(
-        self, seeder: seeds.Seeder, shard: bool | Sequence[type[nn.Module]], compile: Compile
-    ) -> Context:
+    def _build_context(self, seeder: seeds.Seeder, shard: Shard, precision: str, compile: Compile) -> Context:
         model, learners, device = self.model, self.learners, self.device
-        strategy = choose_strategy(model, learners, shard, seeder.seed, device)
+        strategy = choose_strategy(model, learners, shard, seeder.seed, device, autocast_type(precision, device))
         if compile == "max" and not strategy.talks_during_passes:
             layout.put_channels_last(model, device)
         inventory = Inventory(model, learners, strategy)

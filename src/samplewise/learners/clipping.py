@@ -64,6 +64,11 @@ def partial_norms(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
     return _norms(gradients, widens=True) if gradients else ()
 
 
+def joint_norm(gradients: Sequence[Tensor]) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(torch.stack([*partial_norms(gradients)]))
+    return norm
+
+
 def _norms(gradients: Sequence[Tensor], *, widens: bool) -> Sequence[Tensor]:
     values = [gradient.values() if gradient.is_sparse else gradient for gradient in gradients]
     # The norm of finite fp16 values can overflow fp16.

@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,18 +14,17 @@ from torch.optim import SGD, Optimizer, RMSprop
 from samplewise import torch_private
 from samplewise.clock import Clock, Span
 from samplewise.errors import RunError, UserError, warn
-from samplewise.learners.clipping import Clip, GlobalNorm, TensorNorm, Value, partial_norms, stored_values
+from samplewise.learners.clipping import Clip, GlobalNorm, TensorNorm, Value, joint_norm, partial_norms, stored_values
 from samplewise.learners.fused import FusedStep
 from samplewise.learners.hyperparameters import Hyperparameters, Setting
 from samplewise.learners.masters import Masters
 from samplewise.learners.schedulers import Scheduler
 from samplewise.learners.units import HalfLife
+from samplewise.learners.whole_steps import needs_whole_tensors, step_on_whole_tensors
 from samplewise.parallel.all_reduce import AllReduce
 from samplewise.parallel.sync import Sync
 from samplewise.parallel.workers import Workers
-from samplewise.tensors import Number, is_sharded, placed_like, tensors_in, to_device
-
-_NEED_WHOLE_TENSORS = ("Adafactor", "LBFGS", "Muon", "Rprop")
+from samplewise.tensors import Number, is_sharded, loaded, map_tensors, placed_like, tensors_in, to_device
 
 
 class Learner:
@@ -69,6 +69,8 @@ class Learner:
         """Multiplies the rate, and is checkpointed. Plateau decay sets it."""
         self.last_update: dict[str, Number] = {}
         """The rate and the gradient norms of the latest update, as the logs show them."""
+        self.joint_norm: Callable[[Sequence[Tensor]], Number] = joint_norm
+        """Measures the clipped gradient. A sharded strategy puts in its own."""
         self._hyperparameters = Hyperparameters(optimizer, hyperparameters)
         self._fused = FusedStep(optimizer, steps_scheduler=scheduler is not None)
         self._masters = Masters(optimizer)
@@ -110,8 +112,8 @@ class Learner:
         name = type(self.optimizer).__name__
         if self.sync.has_local_updates:
             raise UserError("block momentum needs a whole model on each worker; leave it out, or shard=")
-        if name in _NEED_WHOLE_TENSORS:
-            raise UserError(f"{name} works on whole tensors, and not on shards; use AdamW, or no shard=")
+        if name == "LBFGS":
+            raise UserError(f"{name} works on whole tensors, all at once; use AdamW, or no shard=")
         if self.sync.is_ordered:
             if isinstance(self.clip, TensorNorm):
                 raise UserError(
@@ -279,8 +281,8 @@ class Learner:
             if isinstance(replaced, list | tuple):
                 for parameter, gradient in zip(owners, replaced, strict=True):
                     parameter.grad = gradient
-        if norms := partial_norms(self.gradients()):
-            self.last_update["clipped_gradient_norm"] = torch.linalg.vector_norm(torch.stack(list(norms)))
+        if gradients := self.gradients():
+            self.last_update["clipped_gradient_norm"] = self.joint_norm(gradients)
         return 1.0
 
     def _scale_gradients(self, factor: Number) -> None:
@@ -307,6 +309,9 @@ class Learner:
 
     def _stock_step(self, samples: int, closure: Callable[[], float] | None) -> None:
         arguments: dict[str, Any] = {"samples": samples} if self._takes_samples else {}
+        if needs_whole_tensors(self.optimizer) and any(map(is_sharded, self.parameters)):
+            step_on_whole_tensors(self.optimizer, arguments)
+            return
         if not self._needs_closure:
             try:
                 self.optimizer.step(**arguments)
@@ -331,6 +336,7 @@ class Learner:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = self._own_copy(state)
         self.optimizer.load_state_dict(state["optimizer"])
         if sorted(state["dtypes"]) == sorted(str(parameter.dtype) for parameter in self.parameters):
             self._restore_dtypes(state["optimizer"])
@@ -354,12 +360,30 @@ class Learner:
         if state["block"] is not None:
             self.sync.load_state_dict(state["block"])
 
+    def _own_copy(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The state's tensors may lie in a checkpoint's files. Of a sharded parameter's, only our piece is read."""
+
+        def take(parameter: Tensor | None, tensor: Tensor) -> Tensor:
+            if parameter is not None and is_sharded(parameter) and tensor.shape == parameter.shape:
+                return placed_like(parameter, tensor)
+            return loaded(tensor).clone()
+
+        saved = state["optimizer"]
+        keys = (key for group in saved.get("param_groups", ()) for key in group["params"])
+        owners = dict(zip(keys, self.parameters, strict=False))
+        own: dict[str, Any] = map_tensors(partial(take, None), state | {"optimizer": saved | {"state": {}}})
+        for key, moments in saved.get("state", {}).items():
+            own["optimizer"]["state"][key] = map_tensors(partial(take, owners.get(key)), moments)
+        if "state" not in saved:  # an optimizer that wraps others has a layout of its own
+            del own["optimizer"]["state"]
+        return own
+
     def _restore_dtypes(self, saved: dict[str, Any]) -> None:
         """An optimizer casts what it loads to its parameter's type, which ruins a float32 copy of bfloat16 weights."""
         keys = (key for group in saved.get("param_groups", ()) for key in group["params"])
         for key, parameter in zip(keys, self.parameters, strict=False):
-            loaded = self.optimizer.state.get(parameter, {})
+            now = self.optimizer.state.get(parameter, {})
             for name, value in saved["state"].get(key, {}).items():
-                dtypes = [[tensor.dtype for tensor in tensors_in(each)] for each in (value, loaded.get(name))]
-                if name in loaded and name != "step" and dtypes[0] != dtypes[1]:
-                    loaded[name] = to_device(value, parameter.device)
+                dtypes = [[tensor.dtype for tensor in tensors_in(each)] for each in (value, now.get(name))]
+                if name in now and name != "step" and dtypes[0] != dtypes[1]:
+                    now[name] = to_device(value, parameter.device)

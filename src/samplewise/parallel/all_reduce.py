@@ -160,7 +160,7 @@ class GradientSum:
         if overlap is not None:
             overlap.finish()
 
-        lacks_sums, *kinds = map(max, *(each[len(note) :] for each in messages))
+        lacks_sums, *kinds = map(max, zip(*(each[len(note) :] for each in messages), strict=True))
         is_summed = rides_along or not lacks_sums
         # The backward pass tends to reach the last parameters first.
         dense = [p for p, kind in zip(parameters, kinds, strict=True) if kind == _DENSE][::-1]

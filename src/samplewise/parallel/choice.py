@@ -10,6 +10,7 @@ from samplewise.parallel.block_momentum import LocalUpdates
 from samplewise.parallel.ordered import OrderedStrategy
 from samplewise.parallel.process import current_workers
 from samplewise.parallel.sharded.model import ShardedModel
+from samplewise.parallel.sharded.options import Shard, Sharding
 from samplewise.parallel.sharded.strategy import OrderedSharded, Sharded
 from samplewise.parallel.strategy import Strategy, Synced
 from samplewise.tensors import is_sharded, named_parameters, tensors_in
@@ -18,11 +19,12 @@ from samplewise.tensors import is_sharded, named_parameters, tensors_in
 def choose_strategy(
     model: nn.Module,
     learners: Sequence[Synced],
-    shard: bool | Sequence[type[nn.Module]],
+    shard: Shard,
     seed: int,
     device: torch.device,
+    narrow: torch.dtype | None,
 ) -> Strategy:
-    """Afterwards, all workers have the leader's weights."""
+    """Afterwards, all workers have the leader's weights. `narrow` is the type that autocast computes in."""
     workers, optimizers = current_workers(), [learner.optimizer for learner in learners]
     if len(kinds := {learner.sync.is_ordered for learner in learners}) > 1:
         raise UserError("only some learners have sync=sw.Ordered(), so the bits would still differ; give it to all")
@@ -36,8 +38,9 @@ def choose_strategy(
                 "an optimizer has made its state on the meta device; "
                 "use one that makes it at its first step, such as AdamW"
             )
-        sharded = ShardedModel(model, shard, workers, seed, device)
-        strategy = (OrderedSharded if is_ordered else Sharded)(model, learners, workers, sharded)
+        sharding = shard if isinstance(shard, Sharding) else Sharding(True if isinstance(shard, bool) else shard)
+        sharded = ShardedModel(model, sharding, workers, seed, device, narrow, is_ordered=is_ordered)
+        strategy = (OrderedSharded if is_ordered else Sharded)(model, learners, sharded.workers, sharded)
         strategy.settle()
     else:
         _move(model, device)

@@ -33,7 +33,9 @@ def join(device: torch.device, timeout: timedelta) -> None:
     if backend == "gloo" and rank == 0 and all(cards) and torch.cuda.device_count() > len(set(cards)):
         warn(f"several workers share {device}, while another GPU is idle; write device='cuda' to give each its own")
     with _starting_batch_threads() if backend == "gloo" else nullcontext():
-        dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout)
+        # Without `device_id`, NCCL guesses this worker's GPU from its rank.
+        own_gpu = device if backend == "nccl" else None
+        dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout, device_id=own_gpu)
     atexit.register(_Departure(store, rank).leave)
 
 

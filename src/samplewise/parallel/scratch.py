@@ -57,9 +57,9 @@ class HeapTrimmer:
         self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
         self._bytes = 0
 
-    def count(self, gathered: Tensor) -> None:
-        if self._libc is not None and gathered.is_cpu:
-            self._bytes += gathered.nbytes
+    def count(self, gathered_bytes: int) -> None:
+        if self._libc is not None:
+            self._bytes += gathered_bytes
             if self._bytes >= _TRIM_BYTES:
                 self._bytes = 0
                 self._libc.malloc_trim(ctypes.c_size_t(0))

@@ -4,7 +4,7 @@ The base class is the replicated strategy: every worker holds the whole model, a
 update. The others override what they do differently.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, TypeVar
 
@@ -16,6 +16,7 @@ from samplewise.parallel.all_reduce import GradientSum
 from samplewise.parallel.buffers import Buffers
 from samplewise.parallel.sync import Reducer, Sync
 from samplewise.parallel.workers import Workers
+from samplewise.tensors import Number
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ class Synced(Protocol):
 
     optimizer: Optimizer
     sync: Sync
+    joint_norm: Callable[[Sequence[Tensor]], Number]
 
     @property
     def parameters(self) -> list[Tensor]: ...

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import reduce
+from operator import or_
 
 from samplewise.parallel.workers import Workers
 
@@ -25,7 +27,9 @@ class Votes:
         self._may_abandon = False
 
     def cast(self) -> int:
-        return self.requests | self.signals
+        """All workers call this. Under tensor parallelism, one process speaks for several."""
+        own, processes = self.requests | self.signals, self._workers.processes
+        return own if processes is self._workers else reduce(or_, b"".join(processes.gather_bytes(bytes([own]))))
 
     def count(self, votes: Iterable[int]) -> None:
         for vote in votes:
@@ -36,7 +40,7 @@ class Votes:
 
     def agreed(self) -> int:
         """Return the votes that all workers know of."""
-        return self._counted if self._workers.count > 1 else self.requests | self.signals
+        return self._counted if self._workers.processes.count > 1 else self.requests | self.signals
 
     def clear(self) -> None:
         self.requests = self.signals = self._counted = 0

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -43,16 +44,23 @@ class Workers:
         self.scratch = Scratch()
         self._finished: deque[Any] = deque(maxlen=2)  # gloo has two threads
         # Decisions travel between hosts, so that taking one never waits for a GPU.
-        needs_gloo = joined and "gloo" not in dist.get_backend()
+        needs_gloo = joined and "gloo" not in dist.get_backend() and dist.get_backend() != "fake"
         self._hosts = dist.new_group(backend="gloo", timeout=self.timeout) if needs_gloo else None
 
     @property
+    def processes(self) -> "Workers":
+        """All processes of the run. Under tensor parallelism, several of them count as one worker."""
+        return self
+
+    @property
     def is_leader(self) -> bool:
-        """Whether this is the one worker that writes files and prints."""
-        return self.rank == 0
+        """Whether this is the one process that writes files and prints."""
+        return self.processes.rank == 0
 
     def gather(self, value: T) -> list[T]:
         """Return every worker's value, by rank."""
+        if self.count > _DIRECT_WORKERS:
+            return self._gather_pickles(value, on_all=True)
         values = self.gather_on_leader(value)
         return self.from_leader(lambda: values)
 
@@ -63,6 +71,8 @@ class Workers:
 
     def gather_on_leader(self, value: T) -> list[T]:
         """Return every worker's value on the leader, and an empty list elsewhere."""
+        if self.count > _DIRECT_WORKERS:
+            return self._gather_pickles(value, on_all=False)
         with self._talking():
             if self.is_leader:
                 return [value, *map(self._receive, range(1, self.count))]
@@ -80,7 +90,9 @@ class Workers:
             except (UserError, RunError) as error:
                 outcome = (None, error)
         with self._talking():
-            if self.is_leader:
+            if self.count > _DIRECT_WORKERS:
+                outcome = self._broadcast_pickle(outcome)
+            elif self.is_leader:
                 self._send(outcome, range(1, self.count))
             else:
                 outcome = self._receive(0)
@@ -94,7 +106,7 @@ class Workers:
         if self.count == 1:
             return [message]
         with self._talking():
-            parts = self._gather_tensor(torch.frombuffer(bytearray(message), dtype=torch.uint8))
+            parts = self._gather_tensor(_as_tensor(message))
         return [part.numpy().tobytes() for part in parts]
 
     def gather_bytes_and_sum_(self, message: bytes, flat: Tensor) -> list[bytes]:
@@ -114,6 +126,16 @@ class Workers:
     def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
         return [sum(column) for column in zip(*self.gather_numbers(numbers), strict=True)]
 
+    def max_numbers(self, numbers: Sequence[int]) -> list[int]:
+        """Return the largest of each whole number. Among many workers, its cost does not grow with them."""
+        if self.count <= _DIRECT_WORKERS:
+            layout = struct.Struct(f"<{len(numbers)}q")
+            return [*map(max, zip(*map(layout.unpack, self.gather_bytes(layout.pack(*numbers))), strict=True))]
+        values = np.array(numbers, dtype=np.int64)
+        with self._talking():
+            self._finish([dist.all_reduce(torch.from_numpy(values), dist.ReduceOp.MAX, self._hosts, async_op=True)])
+        return [*map(int, values)]
+
     def gather_tensor(self, tensor: Tensor) -> list[Tensor]:
         """Return every worker's tensor, all of one shape."""
         with self._talking():
@@ -121,7 +143,7 @@ class Workers:
 
     def sum_(self, tensors: Sequence[Tensor]) -> None:
         """Replace each contiguous tensor by its sum over the workers, to the same bits on all of them."""
-        if self.count == 1:
+        if self.processes.count == 1:
             return
         pending = []
         for tensor in tensors:
@@ -168,12 +190,6 @@ class Workers:
         for rank in senders:
             total += parts[rank]
 
-    def start_reduce_scatter(self, own: Tensor, flat: Tensor) -> Any:
-        """Fill `own` with the sum of this worker's slice of everyone's `flat`, once `finish` has had the result."""
-        self.bytes_sent += flat.nbytes
-        with self._talking():
-            return torch_private.reduce_scatter(own, flat, async_op=True)
-
     def all_gather_(self, flat: Tensor) -> None:
         """Fill each worker's slice of `flat` with what that worker has there."""
         slices = flat.view(self.count, len(flat) // self.count)
@@ -212,8 +228,27 @@ class Workers:
         # As a work's last owner, gloo's thread would free Python's tensors, which aborts a process that is exiting.
         self._finished.extend(pending)
 
+    def _gather_pickles(self, value: T, *, on_all: bool) -> list[T]:
+        own = pickle.dumps(value)
+        message = _as_tensor(own.ljust(self.max_numbers([len(own)])[0]))  # a pickle says where it ends
+        with self._talking():
+            if on_all:
+                parts = self._gather_tensor(message)
+            else:
+                parts = [*message.repeat(self.count * self.is_leader, 1)]
+                self._finish([dist.gather(message, parts or None, 0, self._hosts, async_op=True)])
+        return [value if rank == self.rank else pickle.loads(part.numpy().data) for rank, part in enumerate(parts)]
+
+    def _broadcast_pickle(self, value: T) -> T:
+        own = pickle.dumps(value) if self.is_leader else b""
+        length = np.array([len(own)])
+        self._finish([dist.broadcast(torch.from_numpy(length), 0, self._hosts, async_op=True)])
+        message = _as_tensor(own.ljust(length[0]))
+        self._finish([dist.broadcast(message, 0, self._hosts, async_op=True)])
+        return value if self.is_leader else pickle.loads(message.numpy().data)
+
     def _send(self, value: object, peers: Iterable[int]) -> None:
-        message = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        message = _as_tensor(pickle.dumps(value))
         for peer in peers:
             dist.send(torch.tensor([len(message)], device="cpu"), peer, group=self._hosts)
             dist.send(message, peer, group=self._hosts)
@@ -276,6 +311,10 @@ class Workers:
             ) from error
         finally:
             self.seconds += time.perf_counter() - start
+
+
+def _as_tensor(message: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(message), dtype=torch.uint8)
 
 
 def _add_up(parts: Sequence[Tensor], out: Tensor) -> None:

@@ -11,7 +11,7 @@ import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,15 +22,19 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from samplewise.errors import UserError
-from samplewise.runs import encoding, files, shards, weights
+from samplewise.runs import bundles, encoding, files, weights
 from samplewise.runs.checkpoint_index import MANIFEST, MODEL, STATE, TENSORS
-from samplewise.tensors import is_sharded
+from samplewise.runs.migrations import shards as old_shards
+from samplewise.tensors import is_sharded, loaded, map_tensors
 
 FORMAT_VERSION = 3
 _CHECKSUM = re.compile("[0-9a-f]{64}")
 _STATE_TENSORS = "state.safetensors"
 # A file named model.safetensors always holds the whole model. Without its large tensors it gets this name.
 _SMALL_WEIGHTS = "small-weights.safetensors"
+BUNDLES = "bundles"
+Listing = dict[str, dict[str, str]]
+"""The checksums of the large tensors, by the checkpoint's part or `BUNDLES`, and by name."""
 NAMES = (MODEL, _SMALL_WEIGHTS, _STATE_TENSORS, STATE, MANIFEST)
 
 
@@ -58,22 +62,31 @@ class Checkpoint:
     healthy: str | None = None
     """The name of the checkpoint to go back to after a divergence. It is kept as the best is."""
     path: Path | None = None
-    """Where it was read, if all of it lies there unharmed."""
+    """Where it was read."""
     version: int = FORMAT_VERSION
+    layouts: bundles.Layouts = field(default_factory=dict)
+    """Those of the bundles that hold its sharded tensors."""
+    large: Listing = field(default_factory=dict)
+    spares: dict[str, Tensor] = field(default_factory=dict)
+    """What stands in for its lost files, by checksum."""
 
     def decoded(self) -> Saved:
-        return Saved(self.weights, **{name: encoding.decode(part, self.tensors) for name, part in self.state.items()})
+        """The weights and the learned state stay in their files, since a worker may need only a piece of each."""
+        state = {name: encoding.decode(part, self.tensors) for name, part in self.state.items() if name != "workers"}
+        workers = [
+            {name: encoding.decode(part, self.tensors, copies=name != "learned") for name, part in own["dict"]}
+            for own in self.state["workers"]
+        ]
+        return Saved(self.weights, workers=workers, **state)
 
     def is_suspect(self) -> bool:
         """Say whether the updates before it did not look healthy."""
         health = encoding.decode(dict(self.state["common"]["dict"]).get("health"), self.tensors)
         return health is not None and health["candidate"] is None
 
-    def joined(self, join: shards.Join) -> "Checkpoint":
-        """Return it with one tensor, made by `join`, in place of the shards of each sharded one."""
-        if not any(shards.MARK in name for name in (*self.weights, *self.tensors)):
-            return self
-        return replace(self, weights=shards.joined(self.weights, join), tensors=shards.joined(self.tensors, join))
+    def loaded(self) -> "Checkpoint":
+        """Return it with all its values in memory, so that it can be sent."""
+        return replace(self, weights=map_tensors(loaded, self.weights), tensors=map_tensors(loaded, self.tensors))
 
 
 class Damaged(Exception):
@@ -88,25 +101,36 @@ class Stored(NamedTuple):
     metadata: dict[str, str]
     version: int
 
-    def large_names(self) -> dict[str, str]:
-        """Return, by checksum, a name of each large tensor."""
-        return {key: name for part in self.content.get("large", {}).values() for name, key in part.items()}
+    @property
+    def large(self) -> Listing:
+        return dict(self.content.get("large", {}))
 
-    def checkpoint(self, name: str, large: Mapping[str, Tensor], path: Path | None) -> Checkpoint:
-        content, parts = self.content, dict(self.parts)
-        for part, checksums in content.get("large", {}).items():
-            parts[part] = parts[part] | {each: large[key] for each, key in checksums.items()}
-        unpacked = weights.unpack(parts["weights"], self.metadata)
-        return Checkpoint(
-            name,
-            content["best"],
-            unpacked,
-            content["state"],
-            parts["tensors"],
-            content.get("healthy"),
-            path,
-            self.version,
-        )
+    @property
+    def layouts(self) -> bundles.Layouts:
+        return bundles.read_layouts(self.content.get(BUNDLES, {}))
+
+    def large_names(self, *, with_bundles: bool = True) -> dict[str, str]:
+        """Return, by checksum, a name of each large tensor."""
+        parts = (each for part, each in self.large.items() if with_bundles or part != BUNDLES)
+        return {key: name for part in parts for name, key in part.items()}
+
+    def checkpoint(self, path: Path, opened: Mapping[str, Tensor], spares: dict[str, Tensor]) -> Checkpoint:
+        """A bundle that is not among the `opened` files is mapped only while a piece is read from it."""
+        large, layouts, at_hand = self.large, self.layouts, {**opened, **spares}
+
+        def open_bundle(name: str) -> Tensor:
+            key = large[BUNDLES][name]
+            if (bundle := at_hand[key] if key in at_hand else load_large(path, [key], checks=False).get(key)) is None:
+                raise UserError(f"{locate(path, key)} was removed while it was being read; open the run again")
+            return bundle
+
+        parts = {}
+        for part, small in self.parts.items():
+            stored = small | {name: at_hand[key] for name, key in large.get(part, {}).items()}
+            parts[part] = old_shards.joined(stored) | bundles.unpack(part, layouts, open_bundle)
+        unpacked, content = weights.unpack(parts["weights"], self.metadata), self.content
+        found = path.name, content["best"], unpacked, content["state"], parts["tensors"], content.get("healthy")
+        return Checkpoint(*found, path, self.version, layouts, large, spares)
 
 
 def read(path: Path, *, checks: bool = True) -> Stored:
@@ -130,12 +154,12 @@ def read(path: Path, *, checks: bool = True) -> Stored:
     return Stored(content, parts, metadata, version)
 
 
-def store_large(folder: Path, parts: Mapping[str, dict[str, Tensor]], earlier: Mapping[str, Path]) -> shards.Listing:
+def store_large(folder: Path, parts: Mapping[str, dict[str, Tensor]], earlier: Mapping[str, Path]) -> Listing:
     """Take the large tensors out of `parts`, and write them."""
-    listed: shards.Listing = {}
+    listed: Listing = {}
     large = {}
     for part, tensors in parts.items():
-        for name in [name for name, tensor in tensors.items() if encoding.is_large(tensor)]:
+        for name in [name for name, tensor in tensors.items() if part == BUNDLES or encoding.is_large(tensor)]:
             key = listed.setdefault(part, {})[name] = tensor_checksum(tensors[name])
             large[key] = tensors.pop(name)
     _store(folder, large, earlier)
@@ -147,12 +171,13 @@ def write_rest(
     checkpoint: Checkpoint,
     parts: Mapping[str, dict[str, Tensor]],
     metadata: dict[str, str],
-    listed: shards.Listing,
+    listed: Listing,
 ) -> None:
-    weights_file = _SMALL_WEIGHTS if "weights" in listed else MODEL
+    weights_file = _SMALL_WEIGHTS if "weights" in listed or checkpoint.layouts else MODEL
     save_file(parts["weights"], folder / weights_file, metadata=metadata)
     save_file(parts["tensors"], folder / _STATE_TENSORS)
     content = {"best": checkpoint.best, "healthy": checkpoint.healthy, "large": listed, "state": checkpoint.state}
+    content |= {BUNDLES: checkpoint.layouts} if checkpoint.layouts else {}
     (folder / STATE).write_text(json.dumps(content))
     checksums = {name: _checksum(folder / name) for name in (weights_file, _STATE_TENSORS, STATE)}
     manifest = {"format_version": FORMAT_VERSION, "sha256": checksums}
@@ -216,6 +241,15 @@ def load_large(checkpoint: Path, checksums: Collection[str], *, checks: bool = T
         for key, tensor in opened.items()
         if tensor is not None and not (checks and tensor_checksum(tensor) != key)
     }
+
+
+def check_share(checkpoint: Checkpoint, rank: int, count: int) -> bool:
+    """Say whether this worker's share of the large files is sound. Its own bundles are among them."""
+    assert checkpoint.path is not None
+    owners = {key: bundles.writer_of(name) for name, key in checkpoint.large.get(BUNDLES, {}).items()}
+    keys = dict.fromkeys(key for part in checkpoint.large.values() for key in part.values())
+    own = [key for place, key in enumerate(keys) if owners.get(key, place) % count == rank]
+    return all(key in checkpoint.spares or load_large(checkpoint.path, [key]) for key in own)
 
 
 def find_among(candidates: Iterable[object], checksums: Collection[str]) -> dict[str, Tensor]:

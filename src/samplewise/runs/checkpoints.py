@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from samplewise.errors import RunError, UserError, warn
-from samplewise.runs import checkpoint_files, files, shards, weights
-from samplewise.runs.checkpoint_files import Checkpoint, Damaged
+from samplewise.runs import bundles, checkpoint_files, files, weights
+from samplewise.runs.checkpoint_files import BUNDLES, Checkpoint, Damaged, Stored
 from samplewise.runs.checkpoint_index import (
     MANIFEST,
     MODEL,
@@ -27,6 +28,19 @@ from samplewise.runs.checkpoint_index import (
     references_in,
     to_keep,
 )
+from samplewise.runs.receipts import Receipts
+
+_checks_large = ContextVar("checks_large", default=True)
+
+
+@contextmanager
+def leaving_large_unchecked() -> Iterator[None]:
+    """For the leader's look at a checkpoint whose large files all workers then check between them."""
+    token = _checks_large.set(False)
+    try:
+        yield
+    finally:
+        _checks_large.reset(token)
 
 
 class _Pruned(Exception):
@@ -43,7 +57,7 @@ class Checkpoints:
         self.folder = folder
         self.keep = keep
         self.spares: Callable[[], Iterable[object]] = tuple
-        """Gives tensors, such as a live model's, that may stand in for a damaged file with the same checksum."""
+        """Gives tensors and state dicts, such as a live model's, that may stand in for a damaged file."""
         self.after_write: Callable[[], None] = lambda: None
         """Called in the writer's thread."""
         self._fetch = fetch
@@ -98,9 +112,11 @@ class Checkpoints:
                 f"the checkpoint {self.folder / name} is damaged: {damage}; restore it, or choose another"
             ) from damage
 
-    def reopen(self, name: str) -> Checkpoint:
+    def reopen(self, name: str, spares: dict[str, Tensor] | None = None) -> Checkpoint:
         """Map a checkpoint that has just been checked or written, without reading all of it."""
-        return self._read_files(self.folder / name, checks=False)
+        stored = checkpoint_files.read(path := self.folder / name, checks=False)
+        opened = checkpoint_files.load_large(path, stored.large_names(with_bundles=False), checks=False)
+        return stored.checkpoint(path, opened, spares or {})
 
     def tidy(self) -> None:
         """Before a run goes on: remove half-written checkpoints, and move damaged and diverged ones out of its way."""
@@ -122,23 +138,26 @@ class Checkpoints:
         taken = [NAME.fullmatch(other) for other in self.names() if other.startswith(name)]
         return f"{name}-{max(int(match[2] or 1) for match in taken if match) + 1}" if taken else name
 
-    def write(self, checkpoint: Checkpoint, logs: Sequence[Path] = (), receipts: shards.Receipts | None = None) -> None:
-        """Start writing. The `logs` reach the disk first, since the checkpoint records their lengths."""
-        self._start(partial(self._write, checkpoint, logs, receipts))
-
-    def write_shards(
-        self, name: str, parts: Mapping[str, dict[str, Tensor]], rank: int, receipts: shards.Receipts
+    def write(
+        self,
+        checkpoint: Checkpoint,
+        logs: Sequence[Path] = (),
+        own_bundles: dict[str, Tensor] | None = None,
+        receipts: Receipts | None = None,
     ) -> None:
-        """On a worker other than the leader, start writing its large shards of the weights and the other tensors."""
+        """Start writing. The `logs` reach the disk first, since the checkpoint records their lengths."""
+        self._start(partial(self._write, checkpoint, logs, own_bundles or {}, receipts))
+
+    def write_bundles(self, name: str, own_bundles: dict[str, Tensor], receipts: Receipts) -> None:
+        """On a worker other than the leader, start writing its pieces of the sharded tensors."""
 
         def write() -> None:
             folder = self._unfinished(name)
             with files.writing(self.folder / name):
                 folder.mkdir(parents=True, exist_ok=True)
-                listing = checkpoint_files.store_large(folder, parts, self._tensors_in_use())
-                for key in {key for part in listing.values() for key in part.values()}:
-                    files.flush(checkpoint_files.locate(folder, key))
-                receipts.leave(folder, rank, listing)
+                checksums = self._store_large(folder, {BUNDLES: own_bundles}).get(BUNDLES, {})
+                if (others := receipts.collect(folder, self._has_failed)) is not None:
+                    receipts.leave(folder, checksums | others)
 
         self._start(write)
 
@@ -211,20 +230,28 @@ class Checkpoints:
     def _unfinished(self, name: str) -> Path:
         return self.folder / f".{name}.partial"
 
-    def _write(self, checkpoint: Checkpoint, logs: Sequence[Path], receipts: shards.Receipts | None) -> None:
+    def _store_large(self, folder: Path, parts: Mapping[str, dict[str, Tensor]]) -> checkpoint_files.Listing:
+        listing = checkpoint_files.store_large(folder, parts, self._tensors_in_use())
+        for key in {key for part in listing.values() for key in part.values()}:
+            files.flush(checkpoint_files.locate(folder, key))
+        return listing
+
+    def _write(
+        self, checkpoint: Checkpoint, logs: Sequence[Path], own_bundles: dict[str, Tensor], receipts: Receipts | None
+    ) -> None:
         final, unfinished = self.folder / checkpoint.name, self._unfinished(checkpoint.name)
         with files.writing(final):
             try:
                 unfinished.mkdir(parents=True, exist_ok=receipts is not None)
                 packed, metadata = weights.pack(checkpoint.weights)
-                parts = {"weights": packed, "tensors": dict(checkpoint.tensors)}
-                listing = checkpoint_files.store_large(unfinished, parts, self._tensors_in_use())
-                if (others := receipts.collect(unfinished, self._has_failed) if receipts else []) is None:
+                parts = {"weights": packed, "tensors": dict(checkpoint.tensors), BUNDLES: own_bundles}
+                listing = self._store_large(unfinished, parts)
+                if (others := receipts.collect(unfinished, self._has_failed) if receipts else {}) is None:
                     return
-                for part, checksums in (item for other in others for item in other.items()):
-                    listing.setdefault(part, {}).update(checksums)
+                if others:
+                    listing[BUNDLES] = listing.get(BUNDLES, {}) | others
                 checkpoint_files.write_rest(unfinished, checkpoint, parts, metadata, listing)
-                for path in (*logs, *unfinished.rglob("*"), unfinished):
+                for path in (*logs, *unfinished.iterdir(), unfinished):
                     files.flush(path)
                 unfinished.rename(final)
                 files.flush(self.folder)
@@ -287,20 +314,28 @@ class Checkpoints:
         self._fetch([path / part for part in checkpoint_files.NAMES])
         return self._read(name, may_fetch=False)
 
-    def _read_files(self, path: Path, *, checks: bool = True) -> Checkpoint:
-        stored = checkpoint_files.read(path, checks=checks)
-        names = stored.large_names()
+    def _read_files(self, path: Path) -> Checkpoint:
+        stored, checks = checkpoint_files.read(path), _checks_large.get()
+        names = stored.large_names(with_bundles=checks)
         large = checkpoint_files.load_large(path, names, checks=checks)
         if (lost := names.keys() - large) and self._fetch is not None and path.exists():
             self._fetch([checkpoint_files.locate(path, key) for key in lost])
             large |= checkpoint_files.load_large(path, lost)
-        spares = self._find_spares(path, names, names.keys() - large)
-        return stored.checkpoint(path.name, large | spares, None if spares else path)
+        return stored.checkpoint(path, large, self._find_spares(path, stored, names.keys() - large))
 
-    def _find_spares(self, path: Path, names: Mapping[str, str], lost: set[str]) -> dict[str, Tensor]:
+    def _find_spares(self, path: Path, stored: Stored, lost: set[str]) -> dict[str, Tensor]:
         if not lost:
             return {}
-        found = checkpoint_files.find_among(self._spares(), lost) if path.exists() else {}
+        names, found = stored.large_names(), dict[str, Tensor]()
+        for source in self._spares() if path.exists() else ():
+            named = source if isinstance(source, Mapping) else {"": source}
+            found |= checkpoint_files.find_among(named.values(), lost)
+            for key in lost.intersection(stored.large.get(BUNDLES, {}).values()):
+                rebuilt = bundles.rebuild(names[key], stored.layouts, named)
+                if rebuilt is not None and checkpoint_files.tensor_checksum(rebuilt) == key:
+                    found[key] = rebuilt
+            if found.keys() == lost:
+                break
         key = min(lost - found.keys() or lost)
         problem = f"{checkpoint_files.locate(path, key)}, which holds {names[key]}, is missing or altered"
         if key not in found:
@@ -311,7 +346,7 @@ class Checkpoints:
     def _spares(self) -> Iterator[object]:
         yield from self.spares()
         with suppress(OSError, SafetensorError):
-            yield from load_file(self.folder.parent / MODEL).values()
+            yield load_file(self.folder.parent / MODEL)
 
 
 def _remove(checkpoint: Path) -> None:

@@ -16,17 +16,13 @@ from torch import Tensor
 
 from samplewise import torch_private
 from samplewise.errors import UserError
-from samplewise.tensors import is_cut_in_rows, is_sharded, local, whole
+from samplewise.tensors import cuts_of, is_sharded, loaded, local, whole
 
 _LARGE_BYTES = 64 * 1024
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _CONSTANTS: dict[str, Any] = {
     str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype | torch.layout)
 }
-
-
-class Shard(Tensor):
-    """The snapshot of this worker's rows of a sharded tensor."""
 
 
 @dataclass
@@ -81,10 +77,11 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    """Return a contiguous copy on the CPU that shares memory with nothing. Of sharded rows, it has only ours."""
-    tensor = tensor if is_cut_in_rows(tensor) else whole(tensor)
-    copy = local(tensor).detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    return copy.as_subclass(Shard if is_sharded(tensor) else Tensor)
+    """Return a contiguous copy on the CPU that shares memory with nothing. Shards are left for `bundles` to copy."""
+    if is_sharded(tensor) and cuts_of(tensor) is not None:
+        return tensor.detach()
+    copy = whole(tensor).detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    return copy.as_subclass(Tensor)
 
 
 def encode(value: Any, tensors: dict[str, Tensor], place: str = "state") -> Any:
@@ -168,16 +165,16 @@ def _quantization(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points(), tensor.q_per_channel_axis()
 
 
-def decode(data: Any, tensors: Mapping[str, Tensor]) -> Any:
+def decode(data: Any, tensors: Mapping[str, Tensor], *, copies: bool = True) -> Any:
+    """Unless it `copies` them, plain tensors stay in their files, and may be `unread`."""
     if isinstance(data, list):
-        return [decode(item, tensors) for item in data]
+        return [decode(item, tensors, copies=copies) for item in data]
     if not isinstance(data, dict):
         return data
     ((kind, content),) = data.items()
     match kind:
         case "tensor":
-            # Sharded rows were copied to their device as they were read, and a GPU may have no room for them twice.
-            return tensors[content] if is_sharded(tensors[content]) else tensors[content].clone()
+            return loaded(tensors[content]).clone() if copies else tensors[content]
         case "complex":
             return torch.view_as_complex(tensors[content].clone())
         case "sparse":
@@ -204,10 +201,10 @@ def decode(data: Any, tensors: Mapping[str, Tensor]) -> Any:
         case "bytes":
             return base64.b64decode(content)
         case "dict":
-            return dict(decode(content, tensors))
+            return dict(decode(content, tensors, copies=copies))
         case "deque":
             return deque(*decode(content, tensors))
-    return _COLLECTIONS[kind](decode(content, tensors))
+    return _COLLECTIONS[kind](decode(content, tensors, copies=copies))
 
 
 def _settings(context: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 
 from samplewise.errors import RunError, UserError
-from samplewise.runs import files, shards
+from samplewise.runs import files
 from samplewise.runs.checkpoint_files import Checkpoint
 from samplewise.runs.checkpoint_index import MODEL, SUMMARY
 from samplewise.runs.logs import Logs
@@ -18,7 +18,7 @@ from samplewise.runs.reading import checkpoints_in, read_summary
 from samplewise.runs.remote import download
 from samplewise.runs.remote.store import Store
 from samplewise.runs.remote.upload import Uploader
-from samplewise.runs.weights import pack, write_file, write_in_pieces
+from samplewise.runs.weights import pack, write_file, write_one_by_one
 
 _SIGNS_OF_A_RUN = ("metrics.jsonl", SUMMARY)
 _CHANGED_IN_PLACE = ("metrics.jsonl", "tensorboard", "pictures", files.LOCK)
@@ -129,10 +129,8 @@ class RunFolder:
         files.replace(self.path / MODEL, lambda partial: write_file(partial, *pack(weights)))
 
     def write_model_from_shards(self, checkpoint: str) -> None:
-        plain, pieces = shards.grouped(self.checkpoints.reopen(checkpoint).weights)
-        tensors, metadata = pack(plain)
-        pieces |= {name: [tensor] for name, tensor in tensors.items()}
-        files.replace(self.path / MODEL, lambda partial: write_in_pieces(partial, pieces, metadata))
+        stored = self.checkpoints.reopen(checkpoint).weights
+        files.replace(self.path / MODEL, lambda partial: write_one_by_one(partial, stored))
 
     def has_model(self) -> bool:
         return (self.path / MODEL).exists()

@@ -1,12 +1,16 @@
 """Reading a run that may still be training. No lock is taken."""
 
+import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from safetensors import SafetensorError
@@ -15,17 +19,18 @@ from torch import Tensor, nn
 from samplewise.errors import UserError
 from samplewise.parallel.process import current_workers
 from samplewise.parallel.workers import Workers
-from samplewise.runs import encoding
-from samplewise.runs.checkpoint_files import Checkpoint
+from samplewise.runs import encoding, foreign
+from samplewise.runs.checkpoint_files import Checkpoint, check_share
 from samplewise.runs.checkpoint_index import MANIFEST, MODEL, NAME, SUMMARY
-from samplewise.runs.checkpoints import Checkpoints
+from samplewise.runs.checkpoints import Checkpoints, leaving_large_unchecked
+from samplewise.runs.receipts import NEEDS_SHARED_FOLDER
 from samplewise.runs.remote import download
-from samplewise.runs.shards import NEEDS_SHARED_FOLDER
 from samplewise.runs.weights import differences, listing, read_file, restore_weights, unpack
-from samplewise.tensors import is_sharded, model_state, plain_name, take_own
+from samplewise.tensors import is_sharded, model_state, plain_name
 
-_INDEX = f"{MODEL}.index.json"
-"""Lists the files of a large `transformers` model."""
+_TRANSFORMERS_FILES = (f"{MODEL}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+"""An index lists the files of a large model."""
+_STAMP_BYTES = 1 << 16
 
 
 def checkpoints_in(folder: Path, keep: int = 3) -> Checkpoints:
@@ -35,14 +40,16 @@ def checkpoints_in(folder: Path, keep: int = 3) -> Checkpoints:
 
 
 def load_weights(model: nn.Module, run: str | os.PathLike[str], *, strict: bool = True) -> list[str]:
-    """Load the best weights of a run folder, which may still be training, or of a safetensors file.
+    """Load the best weights of a run folder, which may still be training, a safetensors file or a model's folder.
 
+    A `transformers` folder also fills the base under peft's adapters. Of a sharded model, each worker reads its piece.
     Unless `strict`, tensors that do not match stay as they are, and a line about each is returned.
     """
     checkpoint = for_all_workers(lambda: find_weights(run), model, current_workers(), only_weights=True)
     assert checkpoint is not None
     weights, own = {plain_name(name): value for name, value in checkpoint.weights.items()}, model_state(model)
-    weights = _with_ties(weights, model)
+    weights, adapters = foreign.renamed(weights, model, own)
+    own = {name: value for name, value in own.items() if name not in adapters}
     if all(map(encoding.is_plain, weights.values())):
         # A file of plain tensors leaves out extra state and sparse buffers; the model keeps its own.
         own = {
@@ -105,7 +112,8 @@ def find_weights(place: str | os.PathLike[str]) -> Checkpoint:
         return checkpoint
     if url := download.url_of(path):
         download.fetch(url, [file := path / MODEL])
-    if not file.is_file() and not (file := path / _INDEX).is_file():
+    file = next((each for each in (file, *(path / name for name in _TRANSFORMERS_FILES)) if each.is_file()), file)
+    if not file.is_file():
         raise UserError(
             f"{download.url_of(path) or place} holds no weights; "
             "give the folder of a run that has saved, or a .safetensors file"
@@ -116,43 +124,78 @@ def find_weights(place: str | os.PathLike[str]) -> Checkpoint:
 def for_all_workers(
     read: Callable[[], Checkpoint | None], model: nn.Module, workers: Workers, *, only_weights: bool = False
 ) -> Checkpoint | None:
-    """Have the leader find and check a checkpoint. Of a sharded model's, each worker then reads its own rows."""
-    mesh = next((each.device_mesh for each in model.parameters() if is_sharded(each)), None)  # type: ignore[attr-defined]
+    """Have the leader choose a checkpoint. Each worker then checks a share of its files, and maps them itself.
 
-    def trimmed(checkpoint: Checkpoint) -> Checkpoint:
-        return replace(checkpoint, state=None, tensors={}) if only_weights else checkpoint
+    If one is damaged, the leader chooses again with all the checks. If a worker does not see them, it is sent them.
+    """
+    if (workers := workers.processes).count == 1:
+        return read()
 
-    def find() -> Checkpoint | Path | None:
-        if (checkpoint := read()) is None:
+    def find(*, is_checked: bool) -> tuple[Path, str | None, dict[str, Tensor]] | None:
+        with nullcontext() if is_checked else leaving_large_unchecked():
+            found = read()
+        return None if found is None or found.path is None else (found.path, _stamp(found.path), found.spares)
+
+    for is_checked in (False, True):
+        if (place := workers.from_leader(partial(find, is_checked=is_checked))) is None:
             return None
-        return checkpoint.path if mesh is not None and checkpoint.path else trimmed(checkpoint)
+        path, stamp, spares = place
+        sees, checkpoint = stamp is not None and _stamp(path) == stamp, None
+        with suppress(OSError, LookupError, ValueError, SafetensorError) if sees else nullcontext():
+            opened = sees and (
+                _open_weights(path) if path.is_file() else Checkpoints(path.parent).reopen(path.name, spares)
+            )
+            if opened and (is_checked or check_share(opened, workers.rank, workers.count)):
+                checkpoint = opened
+        blind, has_failed = workers.max_numbers([workers.rank * (not sees), checkpoint is None])
+        if not has_failed:
+            return checkpoint
+        if blind and any(map(is_sharded, model.parameters())):
+            raise UserError(f"worker {blind} does not see the leader's {path}; {NEEDS_SHARED_FOLDER}")
+        if blind:
+            break
 
-    found = workers.from_leader(find)
-    if isinstance(found, Path):
-        if not found.exists():
-            raise UserError(f"worker {workers.rank} does not see {found}; {NEEDS_SHARED_FOLDER}")
-        found = trimmed(_open_weights(found) if found.is_file() else Checkpoints(found.parent).reopen(found.name))
-    return found and found.joined(_concatenate if mesh is None else partial(take_own, mesh=mesh))
+    def read_whole() -> Checkpoint | None:
+        found = read()
+        return found and (replace(found, state=None, tensors={}) if only_weights else found).loaded()
+
+    return workers.from_leader(read_whole)
 
 
-def _with_ties(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Other programs store a tied weight under only one of its names."""
-    named = [(plain_name(name), each) for name, each in model.named_parameters(remove_duplicate=False)]
-    stored = {parameter: weights[name] for name, parameter in named if name in weights}
-    return {name: stored[parameter] for name, parameter in named if parameter in stored} | weights
-
-
-def _concatenate(pieces: Sequence[Tensor]) -> Tensor:
-    return torch.cat([*pieces])
+def _stamp(path: Path) -> str | None:
+    """Tell the leader's files from others that another machine has under the same path."""
+    try:
+        with (path / MANIFEST if path.is_dir() else path).open("rb") as file:
+            start, size = file.read(_STAMP_BYTES), file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - _STAMP_BYTES))
+            return hashlib.sha256(start + file.read() + str(size).encode()).hexdigest()
+    except OSError:
+        return None
 
 
 def _open_weights(file: Path) -> Checkpoint:
     weights: dict[str, Any] = {}
+    is_index = file.name.endswith(".index.json")
     try:
-        names = json.loads(file.read_bytes())["weight_map"].values() if file.name == _INDEX else [file.name]
+        names = json.loads(file.read_bytes())["weight_map"].values() if is_index else [file.name]
         for name in sorted(set(names)):
-            weights |= unpack(*read_file(file.with_name(name)))
-    except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+            if file.name in _TRANSFORMERS_FILES and name.endswith(".bin"):  # `weights_only` runs no code from the file
+                weights |= torch.load(
+                    file.with_name(name), "cpu", weights_only=True, mmap=is_zipfile(file.with_name(name))
+                )
+            else:
+                weights |= unpack(*read_file(file.with_name(name)))
+    except (
+        SafetensorError,
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+        UnpicklingError,
+        EOFError,
+    ) as error:
         raise UserError(f"{file} is not a whole safetensors file ({error}); restore it from a backup") from error
     return Checkpoint(file.name, None, weights, None, {}, path=file)
 

@@ -6,6 +6,7 @@ extra state and sparse or quantized tensors, are described in its metadata, as `
 
 import copy
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 
 from samplewise.runs import encoding
 from samplewise.runs.encoding import Flattened
-from samplewise.tensors import model_state, placed_like, plain_name
+from samplewise.tensors import is_sharded, is_unread, model_state, placed_like, plain_name, whole
 
 _ENCODED = "samplewise.encoded"
 
@@ -92,22 +93,27 @@ def write_file(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] 
     path.chmod(mode)  # safetensors makes its files private to their owner
 
 
-def write_in_pieces(path: Path, pieces: dict[str, list[Tensor]], metadata: dict[str, str]) -> None:
-    """Write tensors that come as runs of rows, and let go of each in turn. safetensors would need all of them whole."""
+def write_one_by_one(path: Path | None, weights: Mapping[str, Any]) -> None:
+    """Write weights that may be sharded or `unread`, with only one whole at a time. safetensors would need them all.
+
+    For sharded ones, all workers call this, and all but one give no path.
+    """
+    large = {name: each for name, each in weights.items() if is_sharded(each) or is_unread(each)}
+    tensors, metadata = pack({name: each for name, each in weights.items() if name not in large})
+    tensors |= large
     header: dict[str, Any] = {"__metadata__": metadata}
-    names, end = sorted(pieces, key=lambda name: -pieces[name][0].itemsize), 0  # so that all are aligned
+    names, end = sorted(tensors, key=lambda name: -tensors[name].itemsize), 0  # so that all are aligned
     for name in names:
-        first = pieces[name][0]
-        shape = [sum(map(len, pieces[name])), *first.shape[1:]] if first.ndim else []
-        start, end = end, end + sum(piece.nbytes for piece in pieces[name])
-        header[name] = {"dtype": _type_name(first.dtype), "shape": shape, "data_offsets": [start, end]}
+        tensor = tensors[name]
+        start, end = end, end + tensor.numel() * tensor.itemsize
+        header[name] = {"dtype": _type_name(tensor.dtype), "shape": [*tensor.shape], "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
+    with Path(path or os.devnull).open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            for piece in pieces.pop(name):
-                file.write(piece.reshape(-1).view(torch.uint8).numpy().data if piece.numel() else b"")
+            values = whole(tensors[name]).detach().cpu().reshape(-1)
+            file.write(values.view(torch.uint8).numpy().data if values.numel() else b"")
 
 
 def _type_name(dtype: torch.dtype) -> str:

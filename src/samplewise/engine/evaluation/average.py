@@ -96,7 +96,7 @@ class MovingAverage:
             name for name, each in values.items() if not torch.equal(local(each), local(live[name]).to(each.dtype))
         }
         if any(map(is_sharded, values.values())):  # all workers then save, and have to name the same
-            moved = set().union(*self._context.workers.gather(moved))
+            moved = set().union(*self._context.workers.processes.gather(moved))
         values = {name: value for name, value in values.items() if name in moved}
         return {"mass": float(self.mass), "values": values, "excluded": self._excluded}
 

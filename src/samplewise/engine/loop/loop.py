@@ -238,7 +238,7 @@ class Loop:
                 share = next(shares, None)
         except Exception:
             # A signal to the whole process group also ends a DataLoader's processes.
-            if self._votes.signals and self._workers.count == 1:
+            if self._votes.signals and self._workers.processes.count == 1:
                 self._interrupt()
             raise
         if share is None:
@@ -320,7 +320,7 @@ class Loop:
         total, frozen = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if not p.requires_grad)
         self._log.print(
             f"{total:,} parameters{f' ({frozen:,} frozen)' if frozen else ''} on {self.context.device}"
-            + (f", {self._workers.count} workers" if self._workers.count > 1 else "")
+            + (f", {count} workers" if (count := self._workers.processes.count) > 1 else "")
             + (f", going on from {describe(clock, {})}" if clock.steps else "")
         )
         self._log.bar.start(self.agenda.share_done())

@@ -130,7 +130,7 @@ class Resumption:
         return Origin.FRESH if checkpoint is None else origin, checkpoint
 
     def _spares(self) -> list[Any]:
-        return [*model_state(self._context.model).values(), *tensors_in(self._state.user.state_dict())]
+        return [model_state(self._context.model), *tensors_in(self._state.user.state_dict())]
 
     def _read_with(self, read: Callable[[], Checkpoint | None]) -> Checkpoint | None:
         self._read = read

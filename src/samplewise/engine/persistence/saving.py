@@ -11,12 +11,13 @@ from torch import Tensor
 from samplewise.engine.context import Context
 from samplewise.engine.persistence.state import Diverged, RunState
 from samplewise.errors import UserError, WorkerLost
-from samplewise.runs import encoding, shards
+from samplewise.runs import bundles, encoding
 from samplewise.runs.checkpoint_files import Checkpoint
 from samplewise.runs.folder import RunFolder
 from samplewise.runs.logs import as_json
+from samplewise.runs.receipts import NEEDS_SHARED_FOLDER, Receipts
 from samplewise.runs.weights import snapshot_weights
-from samplewise.tensors import is_finite, is_sharded, local, model_state, tensors_in
+from samplewise.tensors import is_finite, is_sharded, local, model_state, plain_name, tensors_in
 
 
 class OtherWeights(Protocol):
@@ -28,7 +29,7 @@ class OtherWeights(Protocol):
 
 
 class Saver:
-    """All workers call these methods. The leader writes the files, and each worker the large shards that it holds.
+    """All workers call these methods. The leader writes the files, and each worker its pieces of what is sharded.
 
     `definition` is what a resumed run must have in common with this one, besides its parameters.
     """
@@ -134,30 +135,41 @@ class Saver:
         if is_best:
             state.validations.best_checkpoint = name
         healthy = state.health.note_checkpoint(name, keep=folder.checkpoints.keep, is_last=is_last)
+        model, rank = self._context.model, workers.processes.rank
+        frozen = {
+            plain_name(name) for name, each in model.named_parameters(remove_duplicate=False) if not each.requires_grad
+        }
         with self._other_weights.lent() if self._other_weights else nullcontext():
-            weights = snapshot_weights(self._context.model) if workers.is_leader or self._has_shards else {}
+            weights = snapshot_weights(model) if workers.is_leader or self._has_shards else {}
+            layouts, own_bundles = bundles.take_out("weights", weights, rank, frozen)
         own, common = self._own_state(), {"clock": state.clock._asdict()} | state.common.state_dict()
         tensors: dict[str, Tensor] = {}
-        receipts = shards.Receipts.agreed_by(workers) if self._has_shards else None
-        if receipts is not None and not workers.is_leader:  # what it has learned is the leader's, but for the rows
-            large, (weights, tensors) = shards.own_rows(weights, own.pop("learned"), workers.rank)
-            folder.checkpoints.write_shards(name, large, workers.rank, receipts)
-        parcels = workers.gather_on_leader((encoding.encode(own, tensors, f"worker{workers.rank}"), weights, tensors))
+        learned = own.pop("learned") if self._has_shards else None
+        encoded_own = encoding.encode(own, tensors, f"worker{workers.rank}")
+        receipts = Receipts.agreed_by(workers.processes) if self._has_shards else None
+        if receipts is not None:  # what a worker has learned is the leader's, but for its pieces
+            encoded_learned = encoding.encode({"learned": learned}, found := dict[str, Tensor](), "worker0")
+            packed = bundles.take_out("tensors", found, rank)
+            layouts, own_bundles = layouts | packed.layouts, own_bundles | packed.bundles
+            if workers.is_leader:
+                encoded_own["dict"] += encoded_learned["dict"]
+                tensors |= found
+            else:
+                folder.checkpoints.write_bundles(name, own_bundles, receipts)
+        parcels = workers.gather_on_leader((encoded_own, {} if workers.is_leader else tensors))
         if not workers.is_leader:
             return None
 
-        if self._has_shards:
-            weights |= shards.take_out(weights, workers.rank)
-            tensors |= shards.take_out(tensors, workers.rank)
-        for _, their_weights, their_tensors in parcels[1:]:
-            weights |= their_weights
+        for _, their_tensors in parcels:
             tensors |= their_tensors
         rest = {"definition": self._definition, "common": common, "logs": folder.hold().lengths()}
         encoded = {key: encoding.encode(part, tensors, key) for key, part in rest.items()}
-        encoded["workers"] = [encoded_own for encoded_own, _, _ in parcels]
+        encoded["workers"] = [theirs for theirs, _ in parcels]
         _refuse_shards(tensors, "a callback's state")
-        checkpoint = Checkpoint(name, state.validations.best_checkpoint, weights, encoded, tensors, healthy)
-        folder.checkpoints.write(checkpoint, folder.hold().paths(), receipts)
+        checkpoint = Checkpoint(
+            name, state.validations.best_checkpoint, weights, encoded, tensors, healthy, layouts=layouts
+        )
+        folder.checkpoints.write(checkpoint, folder.hold().paths(), own_bundles, receipts)
         return checkpoint
 
     def _own_state(self) -> dict[str, Any]:
@@ -182,7 +194,7 @@ class Saver:
                     not is_finite(each) and local(each).isnan().any() for each in tensors_in(states.get(parameter))
                 ):
                     culprits.append(f"the optimizer's state for {name}")
-        if culprit := next(filter(None, self._workers.gather(culprits[:1])), None):
+        if culprit := next(filter(None, self._workers.processes.gather(culprits[:1])), None):
             problem = f"{culprit[0]} is not finite after step {self._state.clock.steps:,}, so it was not saved"
             raise self._state.health.diverged(problem, "the optimizer's options and schedules")
 
@@ -198,17 +210,17 @@ class Saver:
             return mark.name
 
         mark = folder.path / self._workers.from_leader(leave_mark)
-        sees = self._workers.gather(mark.exists())
+        sees = self._workers.processes.gather(mark.exists())
         if self._workers.is_leader:
             mark.unlink()
         if not all(sees):
             self.release()
             raise UserError(
-                f"worker {sees.index(False)} does not see the leader's {folder.path}; {shards.NEEDS_SHARED_FOLDER}"
+                f"worker {sees.index(False)} does not see the leader's {folder.path}; {NEEDS_SHARED_FOLDER}"
             )
 
 
 def _refuse_shards(tensors: dict[str, Tensor], owner: str) -> None:
     for name, tensor in tensors.items():
-        if isinstance(tensor, encoding.Shard):
+        if is_sharded(tensor):
             raise UserError(f"{owner} holds the sharded tensor {name}; save its to_local() or full_tensor() instead")

@@ -24,11 +24,15 @@ def chosen_precision(name: str, device: torch.device) -> str:
     return "bf16" if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else "fp32"
 
 
+def autocast_type(name: str, device: torch.device) -> torch.dtype | None:
+    if (name := chosen_precision(name, device)) not in _DTYPES:
+        raise UserError(f"precision={name!r} is unknown; {suggest(str(name), _DTYPES)}")
+    return _DTYPES[name]
+
+
 class Precision:
     def __init__(self, name: str, device: torch.device, *, caches_casts: bool) -> None:
         name = chosen_precision(name, device)
-        if name not in _DTYPES:
-            raise UserError(f"precision={name!r} is unknown; {suggest(str(name), _DTYPES)}")
         self.name = name
         self.loss_scale = LossScale(is_used=name == "fp16")
         self._device = device

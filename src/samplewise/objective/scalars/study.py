@@ -105,7 +105,8 @@ class Study:
 
     def _precisions(self) -> Iterator[tuple[Callable[..., Any], float]]:
         """Yield a way to call the objective, with the relative difference that rounding may then make."""
-        sizes = {each.itemsize for each in self.objective.model.parameters() if each.is_floating_point()}
+        weights = (each for each in self.objective.model.parameters() if each.is_floating_point())
+        sizes = {vars(each).get("computes_in", each).itemsize for each in weights}  # a shard may be gathered in 16 bits
         single = 1e-3 if self.device.type == "cpu" else 5e-3  # a GPU may multiply in TF32
         yield self.objective.plain, {8: 1e-5, 4: single}.get(min(sizes, default=4), 5e-2)
         yield self.objective.uncompiled, 5e-2

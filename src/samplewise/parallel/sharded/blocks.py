@@ -1,15 +1,15 @@
 """Dividing a model into units, each of which is gathered as a whole while it computes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from samplewise import torch_private
 from samplewise.errors import UserError
+from samplewise.parallel.sharded.options import Blocks
 
-Blocks = Literal[True] | Sequence[type[nn.Module]]
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
@@ -24,8 +24,8 @@ class Part(NamedTuple):
 
 def divide(model: nn.Module, kinds: Blocks) -> list[Part]:
     """Return the parts, inner ones first. A parameter that is in none of them stays whole on every worker."""
-    blocks = set(_stacked(model) if kinds is True else _of_kinds(model, kinds))
     outer = set(_outermost(model))
+    blocks = set(_stacked(model) if kinds is True else _of_kinds(model, kinds))
     while True:
         owners: dict[Tensor, set[nn.Module | None]] = defaultdict(set)
         for parameter, owner in _owners(model, blocks | outer, None):
@@ -42,7 +42,15 @@ def divide(model: nn.Module, kinds: Blocks) -> list[Part]:
         if not others and _has_rows(parameter) and parameter not in kept_whole:
             members[owner].append(parameter)
     units = [each for each in dict.fromkeys(inner_first(model)) if each in outer or members[each]]
-    return [Part(each, each in blocks, members[each]) for each in units]
+    return [Part(each, each in blocks, _of_one_trainable_type(members[each])) for each in units]
+
+
+def _of_one_trainable_type(parameters: list[Tensor]) -> list[Tensor]:
+    """FSDP2 reduces one type in a unit, so a few float32 norms among 16-bit weights stay whole."""
+    sizes: Counter[object] = Counter()
+    for parameter in parameters:
+        sizes[parameter.dtype] += parameter.numel() * parameter.requires_grad
+    return [each for each in parameters if not each.requires_grad or each.dtype is sizes.most_common(1)[0][0]]
 
 
 def inner_first(module: nn.Module) -> Iterator[nn.Module]:
@@ -52,20 +60,21 @@ def inner_first(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _of_kinds(model: nn.Module, kinds: Sequence[type[nn.Module]]) -> list[nn.Module]:
-    if not isinstance(kinds, list | tuple | set) or not all(isinstance(kind, type) for kind in kinds):
-        raise UserError(f"shard={kinds!r} names no blocks; write shard=True, or list their classes: shard=[Block]")
     for kind in kinds:
         if not any(isinstance(module, kind) and _can_be_unit(module) for module in model.modules()):
             raise UserError(f"the model has no {kind.__name__} with a forward pass; name another, or write shard=True")
-    return [module for module in model.modules() if isinstance(module, tuple(kinds)) and _can_be_unit(module)]
+    found = [module for module in model.modules() if isinstance(module, tuple(kinds)) and _can_be_unit(module)]
+    inner = {each for module in found for each in module.modules() if each is not module}
+    return [module for module in found if module not in inner]
 
 
 def _stacked(module: nn.Module) -> Iterator[nn.Module]:
     """Yield the outermost members of lists and sequences, unless one holds most of its list and has blocks itself."""
     is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
+    size = _size(module) if is_stack else 0
     for child in module.children():
         inner = [*_stacked(child)]
-        if is_stack and _can_be_unit(child) and not (inner and 2 * _size(child) > _size(module)):
+        if is_stack and _can_be_unit(child) and not (inner and 2 * _size(child) > size):
             yield child
         else:
             yield from inner

@@ -1,14 +1,16 @@
-"""The sharded strategy: each worker holds some rows of every weight, and of its gradient and optimizer state."""
+"""The sharded strategy: each worker holds a piece of every weight, and of its gradient and optimizer state."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from samplewise.parallel.ordered import OrderedStrategy
+from samplewise.parallel.sharded import references
 from samplewise.parallel.sharded.model import ShardedModel
-from samplewise.parallel.sharded.summing import joint_norms
+from samplewise.parallel.sharded.summing import OrderedShardedSum, ShardedSum, joint_norms
 from samplewise.parallel.strategy import Strategy, Synced
 from samplewise.parallel.sync import Reducer
 from samplewise.parallel.workers import Workers
@@ -25,10 +27,12 @@ class Sharded(Strategy):
         self._sharded = sharded
         self.talks_during_passes = bool(sharded.units)
         self.always_splits |= bool(sharded.units)
+        for learner in learners if sharded.units or self._in_order else ():
+            learner.joint_norm = self._norm_of
 
     def reducer(self) -> Reducer:
         if self._sharded.units:
-            return self._sharded.reducer(is_ordered=self._in_order)
+            return (OrderedShardedSum if self._in_order else ShardedSum)(self._sharded)
         return super().reducer()
 
     def norms(self, learners: Sequence[Synced]) -> list[Sequence[Tensor]]:
@@ -36,8 +40,15 @@ class Sharded(Strategy):
             return super().norms(learners)
         gradients = [learner.gradients() for learner in learners]
         joint = joint_norms(gradients, self.workers, by_rows=self._in_order)
-        norms = torch.tensor(joint, dtype=torch.float64, device="cpu")
+        norms = torch.from_numpy(np.array(joint))
         return [[norm] if members else [] for norm, members in zip(norms, gradients, strict=True)]
+
+    def _norm_of(self, gradients: Sequence[Tensor]) -> float:
+        return joint_norms([gradients], self.workers, by_rows=self._in_order)[0]
+
+    def after_update(self) -> None:
+        if self._sharded.lockstep is not None:
+            self._sharded.lockstep.expects_passes = True
 
     def ready(self) -> AbstractContextManager[object]:
         return self._sharded.ready()
@@ -45,7 +56,7 @@ class Sharded(Strategy):
     def settle(self) -> None:
         if self._sharded.units:
             self._sharded.reshard()
-            self._sharded.follow(learner.optimizer for learner in self._learners)
+            references.follow(learner.optimizer for learner in self._learners)
 
     def check_initialised(self) -> None:
         self._sharded.check_initialised()
