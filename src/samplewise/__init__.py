@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from samplewise.parallel.all_reduce import AllReduce
     from samplewise.parallel.block_momentum import BlockMomentum
     from samplewise.parallel.ordered import Ordered
+    from samplewise.parallel.pending import whole
     from samplewise.parallel.process import setup
     from samplewise.parallel.sharded.options import Sharding
     from samplewise.recipe.export import Export, ExportFolder
@@ -105,6 +106,7 @@ __all__ = [
     "piecewise",
     "setup",
     "step_decay",
+    "whole",
     "whole_batch",
     "with_counts",
 ]
@@ -116,6 +118,7 @@ _MODULES = (
     "digests",
     "recipe.hold_out",
     "recipe.intervals",
+    "parallel.pending",
     "parallel.process",
     "parallel.all_reduce",
     "parallel.block_momentum",

@@ -133,7 +133,7 @@ def without_sync(folder, shard):
 
 def editing(edit):
     model = Stacked()
-    model.blocks[1].up.register_forward_pre_hook(lambda layer, _: edit(layer.weight) and None)
+    model.blocks[1].up.register_forward_pre_hook(lambda layer, inputs: (edit(layer.weight), inputs)[1])
     trainer = sw.Trainer(model, classification, sgd(model), shard=True)
     with pytest.raises(sw.UserError, match=r"a forward pass changes a weight of blocks\.1"):
         trainer.step(sentences(2))
@@ -145,7 +145,7 @@ def refusals():
             sw.Trainer(Stacked(), shard=sw.Sharding(**options))
     with pytest.raises(sw.UserError, match=r"blocks\.0\.down cannot be cut colwise"):
         sw.Trainer(Stacked(), shard=sw.Sharding(tensor=2, plan=PLAN | {"blocks.*.down": "colwise"}))
-    editing(lambda weight: weight.data.clamp_(-0.1, 0.1) is None)
+    editing(lambda weight: weight.data.clamp_(-0.1, 0.1))
     editing(lambda weight: setattr(weight, "data", weight.data / 2))
 
 
@@ -276,7 +276,8 @@ def fine_tune(root, kind, adapts):
     if kind != "mixtral":  # its experts have no float64 kernel
         trainer.fit(sw.Batches(sentences(), 6, 2), until="2 steps")
     share = sum(local(each).numel() for each in model.parameters()) / sum(each.numel() for each in model.parameters())
-    assert share < 0.3 or not any(map(is_sharded, model.parameters()))
+    # What the plan does not cut is shared by only two of the four workers.
+    assert share < 0.4 or not any(map(is_sharded, model.parameters()))
     return {name: whole(each) for name, each in model.state_dict().items()}
 
 

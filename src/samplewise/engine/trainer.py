@@ -304,12 +304,11 @@ class Trainer:
             layout.put_channels_last(model, device)
         inventory = Inventory(model, learners, strategy)
         if device.type in cuda.DEVICES:
-            recurrent.guard_recurrent_layers(model)
-            inventory.watchers.append(partial(recurrent.guard_recurrent_layers, model))
+            inventory.watchers.append(recurrent.guard_recurrent_layers(model))
         has_graphs = _CAPTURING[compile] is not cuda.Capturing.NONE
         memory = DeviceMemory(device, strategy, inventory, learners, seeder, has_graphs, keeps_data=compile == "max")
-        workers = strategy.workers
-        return Context(model, learners, device, workers, strategy, votes.Votes(workers), seeder, inventory, memory)
+        ballot = votes.Votes(strategy.workers)
+        return Context(model, learners, device, strategy.workers, strategy, ballot, seeder, inventory, memory)
 
     def _build_updates(self, phases: Sequence[Phase], learners: list[list[Learner]], compile: Compile) -> list[Update]:
         def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,12 +8,13 @@ from torch import nn
 from samplewise.errors import UserError
 from samplewise.parallel.block_momentum import LocalUpdates
 from samplewise.parallel.ordered import OrderedStrategy
+from samplewise.parallel.pending import is_pending, take_source
 from samplewise.parallel.process import current_workers
 from samplewise.parallel.sharded.model import ShardedModel
 from samplewise.parallel.sharded.options import Shard, Sharding
 from samplewise.parallel.sharded.strategy import OrderedSharded, Sharded
 from samplewise.parallel.strategy import Strategy, Synced
-from samplewise.tensors import is_sharded, named_parameters, tensors_in
+from samplewise.tensors import is_sharded, loaded, named_parameters, tensors_in
 
 
 def choose_strategy(
@@ -59,4 +60,6 @@ def _move(model: nn.Module, device: torch.device) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_meta:
             raise UserError(f"{name} is on the meta device; give it values, or pass Trainer(shard=True)")
+    for parameter in filter(is_pending, model.parameters()):
+        parameter.data = loaded(take_source(parameter)).to(device)
     model.to(device)

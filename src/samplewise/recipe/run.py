@@ -31,6 +31,7 @@ from samplewise.runs.weights import listing
 S = TypeVar("S", bound=Settings)
 Model = TypeVar("Model", bound=nn.Module)
 _SIZES = ("batch", "micro_batch")
+_SHARDING = ("shard", "replicas", "tensor_parallel", "offload")
 
 
 class _Evaluator(Trainer):
@@ -138,8 +139,8 @@ class Run(Generic[S]):
             options["keep"] = settings.keep  # the user's choice comes before the recipe's
         if settings.same_bits:
             learner = _ordered(learner, options.get("phases", ()))
-        if settings.shard:
-            options.setdefault("shard", True)
+        if settings.sharding():
+            options.setdefault("shard", settings.sharding())
         self._remember_origin()
         trainer = self._build_trainer(
             model,
@@ -184,13 +185,14 @@ class Run(Generic[S]):
         If this command has `--batch` or `--micro-batch`, they replace the sizes of the `Batches` that it is given.
         """
         settings = self.settings
-        self._used |= {"compile", "shard"}
-        chosen: dict[str, Any] = {"precision": settings.precision, "compile": self._compile(), "shard": settings.shard}
+        self._used |= {"compile", *_SHARDING}
+        chosen: dict[str, Any] = {"precision": settings.precision, "compile": self._compile()}
+        chosen["shard"] = settings.sharding()
         return _Evaluator(self._resized, model, objective, **chosen | options)
 
     def unused_flags(self) -> list[str]:
         """Name the flags of this command that only an `evaluator` or `batches` would have carried out."""
-        return [name for name in ("compile", "shard", *_SIZES) if name in self.given - self._used]
+        return [name for name in ("compile", *_SHARDING, *_SIZES) if name in self.given - self._used]
 
     def _compile(self) -> Any:
         return {"off": False, "on": True}.get(self.settings.compile, self.settings.compile)

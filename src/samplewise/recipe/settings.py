@@ -10,6 +10,7 @@ from samplewise.clock import Span, parse_limits
 from samplewise.data.source import check_size
 from samplewise.errors import UserError
 from samplewise.parallel.process import check_seed
+from samplewise.parallel.sharded.options import Sharding
 
 MAY_CHANGE = {"may_change": True}
 """The metadata of a common setting that may differ when a run is resumed or evaluated."""
@@ -68,6 +69,12 @@ class Settings(Flags):
     """Reach bit-identical weights on any number of workers. It needs --micro-batch, and uses one CPU thread each."""
     shard: bool = field(default=False, metadata=MAY_CHANGE)
     """Shard the weights, gradients and optimizer state over the workers, for a model too large for one device."""
+    replicas: int = field(default=1, metadata=MAY_CHANGE)
+    """Shard within this many groups of workers, such as one for each machine, which each hold a copy of the model."""
+    tensor_parallel: int = field(default=1, metadata=MAY_CHANGE)
+    """Shard, and let this many workers share each micro-batch, by a transformers model's plan of tensor parallelism."""
+    offload: bool = field(default=False, metadata=MAY_CHANGE)
+    """Shard, and keep the shards and the optimizer state in host memory."""
     deterministic: bool = field(default=False, metadata=MAY_CHANGE)
     """On a GPU, use only deterministic kernels, so that a resumed run ends with bit-identical weights."""
 
@@ -77,7 +84,14 @@ class Settings(Flags):
         self.check_spans("validate_every")
         Span.parse(self.checkpoint_every, "--checkpoint-every", zero=False)
         check_seed(self.seed)
-        self.check_sizes("batch", *["micro_batch"] * (self.micro_batch != "auto"), "keep")
+        self.check_sizes(
+            "batch", *["micro_batch"] * (self.micro_batch != "auto"), "keep", "replicas", "tensor_parallel"
+        )
+
+    def sharding(self) -> Sharding | Literal[False]:
+        """Return what `Trainer` takes as `shard`."""
+        chosen = Sharding(replicas=self.replicas, tensor=self.tensor_parallel, offload=self.offload)
+        return chosen if self.shard or chosen != Sharding() else False
 
     def fixed_micro_batch(self) -> int | None:
         """Return `micro_batch` for a recipe that cuts its batches itself, and so cannot take 'auto'."""

@@ -25,7 +25,15 @@ from samplewise.runs.checkpoint_index import MANIFEST, MODEL, NAME, SUMMARY
 from samplewise.runs.checkpoints import Checkpoints, leaving_large_unchecked
 from samplewise.runs.receipts import NEEDS_SHARED_FOLDER
 from samplewise.runs.remote import download
-from samplewise.runs.weights import differences, listing, read_file, restore_weights, unpack
+from samplewise.runs.weights import (
+    differences,
+    listing,
+    read_file,
+    read_file_lazily,
+    restore_weights,
+    unpack,
+    waits_for_values,
+)
 from samplewise.tensors import is_sharded, model_state, plain_name
 
 _TRANSFORMERS_FILES = (f"{MODEL}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -43,6 +51,7 @@ def load_weights(model: nn.Module, run: str | os.PathLike[str], *, strict: bool 
     """Load the best weights of a run folder, which may still be training, a safetensors file or a model's folder.
 
     A `transformers` folder also fills the base under peft's adapters. Of a sharded model, each worker reads its piece.
+    Parameters on the meta device are read only when a `Trainer` is built, and hold NaN until then.
     Unless `strict`, tensors that do not match stay as they are, and a line about each is returned.
     """
     checkpoint = for_all_workers(lambda: find_weights(run), model, current_workers(), only_weights=True)
@@ -128,7 +137,8 @@ def for_all_workers(
 
     If one is damaged, the leader chooses again with all the checks. If a worker does not see them, it is sent them.
     """
-    if (workers := workers.processes).count == 1:
+    workers, in_pieces = workers.processes, any(is_sharded(p) or waits_for_values(p) for p in model.parameters())
+    if workers.count == 1 and not in_pieces:
         return read()
 
     def find(*, is_checked: bool) -> tuple[Path, str | None, dict[str, Tensor]] | None:
@@ -143,14 +153,16 @@ def for_all_workers(
         sees, checkpoint = stamp is not None and _stamp(path) == stamp, None
         with suppress(OSError, LookupError, ValueError, SafetensorError) if sees else nullcontext():
             opened = sees and (
-                _open_weights(path) if path.is_file() else Checkpoints(path.parent).reopen(path.name, spares)
+                _open_weights(path, read_file_lazily if in_pieces else read_file)
+                if path.is_file()
+                else Checkpoints(path.parent).reopen(path.name, spares)
             )
             if opened and (is_checked or check_share(opened, workers.rank, workers.count)):
                 checkpoint = opened
         blind, has_failed = workers.max_numbers([workers.rank * (not sees), checkpoint is None])
         if not has_failed:
             return checkpoint
-        if blind and any(map(is_sharded, model.parameters())):
+        if blind and in_pieces:
             raise UserError(f"worker {blind} does not see the leader's {path}; {NEEDS_SHARED_FOLDER}")
         if blind:
             break
@@ -173,7 +185,7 @@ def _stamp(path: Path) -> str | None:
         return None
 
 
-def _open_weights(file: Path) -> Checkpoint:
+def _open_weights(file: Path, read: Callable[[Path], Any] = read_file) -> Checkpoint:
     weights: dict[str, Any] = {}
     is_index = file.name.endswith(".index.json")
     try:
@@ -184,7 +196,7 @@ def _open_weights(file: Path) -> Checkpoint:
                     file.with_name(name), "cpu", weights_only=True, mmap=is_zipfile(file.with_name(name))
                 )
             else:
-                weights |= unpack(*read_file(file.with_name(name)))
+                weights |= unpack(*read(file.with_name(name)))
     except (
         SafetensorError,
         OSError,

@@ -8,6 +8,7 @@ import copy
 import json
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,12 @@ from safetensors import safe_open
 from safetensors.torch import save, save_file
 from torch import Tensor, nn
 
+from samplewise.errors import UserError
+from samplewise.parallel.pending import is_pending, postpone
+from samplewise.parallel.sharded.first_weights import replace_values
 from samplewise.runs import encoding
 from samplewise.runs.encoding import Flattened
-from samplewise.tensors import is_sharded, is_unread, model_state, placed_like, plain_name, whole
+from samplewise.tensors import Box, is_sharded, is_unread, loaded, model_state, placed_like, plain_name, unread, whole
 
 _ENCODED = "samplewise.encoded"
 
@@ -38,6 +42,12 @@ def restore_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
     state.clear()
     for name, value in _plainly_named(weights).items():
         name = own_names.get(name, name)
+        if isinstance(value, Tensor) and waits_for_values(own.get(name)):
+            postpone(own[name], value)
+            continue
+        if isinstance(value, Tensor) and isinstance(own.get(name), Tensor) and own[name].is_meta:
+            replace_values(own[name], loaded(value).to(own[name].dtype, copy=True))
+            continue
         if not isinstance(value, Flattened):
             state[name] = placed_like(own.get(name), value) if isinstance(value, Tensor) else value
             continue
@@ -45,6 +55,11 @@ def restore_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
         if id(own[name]) not in live:  # the module made it for its state_dict, and has to take it apart again
             state[name] = own[name]
     model.load_state_dict(state, strict=False)
+
+
+def waits_for_values(tensor: object) -> bool:
+    """A parameter on the meta device is read only when a trainer has placed it."""
+    return is_pending(tensor) or (type(tensor) is nn.Parameter and tensor.is_meta and tensor.is_floating_point())
 
 
 def differences(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
@@ -118,6 +133,21 @@ def write_one_by_one(path: Path | None, weights: Mapping[str, Any]) -> None:
 
 def _type_name(dtype: torch.dtype) -> str:
     return str(json.loads(save({"": torch.empty(0, dtype=dtype, device="cpu")})[8:])[""]["dtype"])
+
+
+def read_file_lazily(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Do `read_file`, with the file mapped only while a tensor is read. Mapped pages count as resident memory."""
+    tensors, metadata = read_file(path)
+    written = path.stat().st_mtime_ns
+
+    def read(name: str, box: Box) -> Tensor:
+        if path.stat().st_mtime_ns != written:
+            raise UserError(f"{path} was replaced while it was being read; load it again")
+        with safe_open(path, framework="pt") as file:
+            values: Tensor = file.get_tensor(name)[box]
+        return values
+
+    return {name: unread(each.shape, each.dtype, partial(read, name)) for name, each in tensors.items()}, metadata
 
 
 def read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

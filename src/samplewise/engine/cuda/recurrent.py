@@ -6,6 +6,7 @@ seed it builds its dropout state anew, which stalls the GPU and cannot be captur
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,12 +20,14 @@ from samplewise.tensors import map_tensors
 _KERNELS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
-def guard_recurrent_layers(model: nn.Module) -> None:
+def guard_recurrent_layers(model: nn.Module) -> Callable[[], Any]:
+    """Return a function that does the same for layers that the model gains later."""
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase) and "forward" not in vars(layer):
             vars(layer)["forward"] = _Forward(layer)
             if layer.dropout:  # cuDNN copies one layer's weights out of the buffer that all share
                 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+    return partial(guard_recurrent_layers, model)
 
 
 class _Forward:

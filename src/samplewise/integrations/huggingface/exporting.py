@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 
 import samplewise as sw
 from samplewise.errors import require
+from samplewise.integrations.huggingface.piecewise import is_unread, reading_on_demand, unread_model, write_by_layer
 from samplewise.integrations.huggingface.sampling import context_limit
 from samplewise.integrations.huggingface.ways import base_of
 
@@ -42,7 +43,7 @@ def export(
 ) -> None:
     """Write the model, which is used up. Adapters are merged, and also lie by themselves in `adapter`.
 
-    Generation stops at `stops`. `about` is the model card's text.
+    Generation stops at `stops`. `about` is the model card's text. An `unread_model` is read one layer at a time.
     """
     transformers = require("transformers", extra="huggingface")
     length = context_limit(base_of(model).config)
@@ -53,16 +54,30 @@ def export(
         (folder / "adapter" / "README.md").unlink(missing_ok=True)  # an empty form
         _name_base(folder / "adapter" / "adapter_config.json", start.name)
     for parameter in model.parameters():
-        if parameter.is_floating_point():
+        if parameter.is_floating_point() and not is_unread(parameter):
             parameter.data = parameter.data.float()
     expected = _logits(model.eval(), tokens)
 
+    by_layer, adapters = any(map(is_unread, model.parameters())), _take_off_unread_layers(base_of(model))
+
+    def values(name: str, tensor: Tensor) -> Tensor:
+        layer = adapters.get(tensor)
+        with torch.no_grad():
+            own = sw.whole(tensor).float() if is_unread(tensor) else tensor.detach()
+            return sum(map(layer.get_delta_weight, layer.active_adapters) if layer else (), own)
+
+    def stored(name: str, tensor: Tensor) -> Tensor:
+        return values(name, tensor).to(dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype)
+
     whole, before = _merged(model, is_quantized) if is_adapted else (model, start.samples)
-    dtype = start.dtype if _lost_by(start.dtype, before, _samples(whole)) <= _MOST_LOST else torch.float32
+    dtype = start.dtype if _lost_by(start.dtype, before, _samples(whole, values)) <= _MOST_LOST else torch.float32
     generation, whole.generation_config = whole.generation_config, transformers.GenerationConfig()
-    for parameter in whole.parameters():  # `to` would round the buffers too, which a model keeps wide on purpose
-        parameter.data = parameter.data.to(dtype)
-    whole.save_pretrained(folder)
+    if by_layer:
+        write_by_layer(whole, folder, stored)
+    else:
+        for parameter in whole.parameters():  # `to` would round the buffers too, which a model keeps wide on purpose
+            parameter.data = parameter.data.to(dtype)
+        whole.save_pretrained(folder)
     # `save_pretrained` refuses settings that many published models have, such as a temperature without `do_sample`.
     generation.eos_token_id = sorted(stops)
     generation.to_json_file(folder / "generation_config.json")
@@ -75,9 +90,23 @@ def export(
     (folder / "README.md").write_text(f"{header}\n{about}\n", encoding="utf-8")
 
     whole.to("meta")  # the check needs its memory
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if by_layer:
+        loaded, _ = unread_model(str(folder), transformers.AutoConfig.from_pretrained(folder), dtype=torch.float32)
+    else:
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     # 8-bit layers round their inputs too, which the export no longer does.
     _check(_logits(loaded, tokens), expected, 0.2 if is_quantized else 1e-3 if dtype is torch.float32 else 0.05)
+
+
+def _take_off_unread_layers(base: Any) -> dict[Tensor, Any]:
+    """Put each unread layer in the place of its LoRA wrapper. Return the wrappers, by the weights that they add to."""
+    wrappers = {}
+    for name, layer in [*base.named_modules()]:
+        if hasattr(layer, "get_delta_weight") and any(map(is_unread, layer.base_layer.parameters())):
+            wrappers[layer.get_param() if hasattr(layer, "parameter_name") else layer.get_base_layer().weight] = layer
+            if ".base_layer" not in name:  # the wrappers of one layer's several parameters are nested
+                base.set_submodule(name, layer.get_base_layer())
+    return wrappers
 
 
 def _merged(model: Any, is_quantized: bool) -> tuple[Any, dict[str, Tensor]]:
@@ -117,9 +146,9 @@ def _dequantize(base: Any) -> None:
     base.is_loaded_in_4bit = base.is_loaded_in_8bit = False
 
 
-def _samples(model: Any) -> dict[str, Tensor]:
+def _samples(model: Any, values: Callable[[str, Tensor], Tensor] = lambda _, each: sw.whole(each)) -> dict[str, Tensor]:
     return {
-        name: each.detach().flatten()[:: each.numel() // _SAMPLED + 1].to(torch.float32, copy=True)
+        name: values(name, each).flatten()[:: each.numel() // _SAMPLED + 1].to(torch.float32, copy=True)
         for name, each in model.named_parameters()
     }
 
@@ -133,7 +162,8 @@ def _lost_by(dtype: torch.dtype, before: Mapping[str, Tensor], after: Mapping[st
 
 @torch.no_grad()
 def _logits(model: Any, tokens: Tensor) -> Tensor:
-    logits: Tensor = model(input_ids=tokens.to(model.device), use_cache=False).logits.float().cpu()
+    with reading_on_demand(model):
+        logits: Tensor = model(input_ids=tokens.to(model.device), use_cache=False).logits.float().cpu()
     return logits - logits.mean(-1, keepdim=True)
 
 

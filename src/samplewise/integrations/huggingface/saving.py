@@ -4,12 +4,15 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 import samplewise as sw
+from samplewise.errors import require
+from samplewise.integrations.huggingface.piecewise import write_by_layer
 
 
 def save_pretrained(trainer: sw.Trainer, folder: str | os.PathLike[str], *companions: Any, model: Any = None) -> None:
@@ -30,24 +33,29 @@ def save_pretrained(trainer: sw.Trainer, folder: str | os.PathLike[str], *compan
     if trainer.folder is not None and Path(folder).resolve() == trainer.folder.path.resolve():
         raise sw.UserError(f"{folder} is the run folder, whose weights would be replaced; give a folder inside it")
 
-    def write() -> None:
-        model.save_pretrained(os.fspath(folder), **options)
+    def write(**options: Any) -> None:
+        if options or not is_sharded:
+            model.save_pretrained(os.fspath(folder), **options)
+        elif model.can_generate():
+            model.generation_config.to_json_file(Path(folder, "generation_config.json"))
         for each in companions:
             each.save_pretrained(os.fspath(folder))
 
     with trainer.evaluating(), _best_weights(trainer):
-        options = _gathered(model, keeps=trainer.workers.is_leader)
-        trainer.workers.from_leader(write)
+        state, options = model.state_dict(), {}
+        is_sharded = any(hasattr(each, "full_tensor") for each in state.values())
+        if is_sharded and hasattr(model, "peft_config"):
+            options["state_dict"] = _of_adapters(model, state)
+        elif is_sharded:
+            write_by_layer(model, Path(folder) if trainer.workers.is_leader else None, lambda _, each: sw.whole(each))
+        trainer.workers.from_leader(partial(write, **options))
 
 
-def _gathered(model: Any, *, keeps: bool) -> dict[str, Any]:
-    """Return the argument that gives `save_pretrained` a sharded model's whole weights. Tied ones stay one tensor."""
-    state, wholes = model.state_dict(keep_vars=True), {}
-    for value in state.values():
-        if hasattr(value, "full_tensor") and id(value) not in wholes:
-            whole = value.detach().full_tensor()
-            wholes[id(value)] = whole.cpu() if keeps else None
-    return {"state_dict": {name: wholes.get(id(value), value) for name, value in state.items()}} if wholes else {}
+def _of_adapters(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the state with only those tensors gathered that peft saves."""
+    saved = require("peft", extra="huggingface").get_peft_model_state_dict
+    wanted = {id(each) for name in model.peft_config for each in saved(model, dict(state), name).values()}
+    return {name: sw.whole(each).cpu() if id(each) in wanted else each for name, each in state.items()}
 
 
 @contextmanager

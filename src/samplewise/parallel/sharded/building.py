@@ -1,7 +1,7 @@
 """Applying tensor parallelism and `fully_shard` to a model.
 
 1. Stand-ins on the meta device take the place of the model's tensors, and PyTorch shards those, which costs no memory.
-2. One part at a time gets its values: the leader's, or new ones if it was built on the meta device.
+2. One part at a time gets its values: the leader's, those in its files, or new ones if it is on the meta device.
 3. This worker's piece of each goes into the model, and the original object becomes a reference to it.
 """
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from samplewise import seeds, torch_private
 from samplewise.errors import UserError
+from samplewise.parallel.pending import is_pending, take_source
 from samplewise.parallel.sharded import tensor_plan
 from samplewise.parallel.sharded.blocks import Part
 from samplewise.parallel.sharded.first_weights import Initialisers, replace_values
@@ -22,7 +23,7 @@ from samplewise.parallel.sharded.mesh import Meshes
 from samplewise.parallel.sharded.options import Sharding
 from samplewise.parallel.sharded.references import Slot, hand_over
 from samplewise.parallel.workers import Workers
-from samplewise.tensors import box_of, local
+from samplewise.tensors import box_of, loaded, local
 
 
 class Builder:
@@ -113,6 +114,8 @@ class Builder:
     @torch.no_grad()
     def _fill(self, tensor: Tensor, drawn: Tensor | None, pattern: Tensor | None, *, offloads: bool) -> Tensor:
         tensor.grad = None
+        if is_pending(tensor):
+            drawn = take_source(tensor)
         if pattern is None and drawn is None:
             moved = tensor.detach().to(self._device)
             tensor.data = moved.contiguous() if isinstance(tensor, nn.Parameter) else moved
@@ -120,10 +123,10 @@ class Builder:
         if drawn is None:
             self._workers.broadcast_([drawn := tensor.detach()])
         if pattern is None:
-            replace_values(tensor, drawn.detach().clone())
+            replace_values(tensor, loaded(drawn).detach().to(self._device, copy=True))
             return tensor
         own = torch.empty_like(pattern, device="cpu" if offloads else self._device)
-        local(own).copy_(drawn[box_of(pattern)])
+        local(own).copy_(loaded(drawn, box_of(pattern)))
         hand_over(tensor, sharded := nn.Parameter(own, tensor.requires_grad), self._slots[tensor][0])
         return sharded
 

@@ -24,7 +24,7 @@ _PADDED = sw.pad(0, -100)
 
 
 def train(run: sw.Run[Settings]) -> None:
-    settings, (config, encoder), workers = run.settings, opened(run), run.workers
+    settings, (config, encoder) = run.settings, opened(run)
     prompts, validation = prompts_of(run, config, encoder).for_training()
     rewards, chats = Rewards(run, prompts + validation), any(isinstance(each.given, list) for each in prompts)
     stops = (
@@ -42,6 +42,7 @@ def train(run: sw.Run[Settings]) -> None:
     epoch = lru_cache(1)(lambda number: [batch.tolist() for batch in order.epoch(number, seed=settings.seed)])
     steps, answers = len(epoch(0)) * settings.updates, len(prompts) * settings.group * settings.updates
     trainer = trainer_of(run, model, partial(objective, settings), steps, epoch_size=answers)
+    workers = trainer.workers
     player, size = Player(run, encoder, rewards, trainer), settings.fixed_micro_batch() or 1
     failure: sw.UserError | None = None
 

@@ -7,7 +7,7 @@ import samplewise as sw
 from samplewise.integrations import huggingface
 from samplewise.recipes._shared.language.commands import PredictOptions, export, opened, predict, show
 from samplewise.recipes._shared.language.loading import load_config, load_tokenizer
-from samplewise.recipes._shared.language.model import pretrained, recognise, starting_model, trainer_of
+from samplewise.recipes._shared.language.model import frozen, pretrained, recognise, starting_model, trainer_of
 from samplewise.recipes.llm.settings import Facts, Settings
 from samplewise.recipes.llm.sources import Corpus, first_documents
 
@@ -48,7 +48,8 @@ def _distillation(run: sw.Run[Settings], tokenizer: Any) -> Callable[..., Any]:
         theirs.get(token) != number for token, number in ours.items() if number not in special
     ):
         raise sw.UserError(f"{name} has other tokens than {settings.model}; give --teacher a model of the same family")
-    teacher = pretrained(run, name, load_config(name, flag="--teacher"), is_frozen=True, flag="--teacher")
+    config, in_pieces = load_config(name, flag="--teacher"), bool(settings.sharding())
+    teacher = pretrained(run, name, config, is_frozen=True, in_pieces=in_pieces, flag="--teacher")
     recognise(run, teacher, "teacher_weights", "--teacher")
-    teacher = teacher.requires_grad_(False) if settings.quantize else teacher.requires_grad_(False).to(run.device)
+    teacher = frozen(run, teacher)
     return huggingface.distillation(teacher, weight=settings.teacher_weight, temperature=settings.teacher_temperature)

@@ -45,7 +45,7 @@ def predict(run: sw.Run[Any], options: PredictOptions) -> None:
     if options.prompt is not None or not prompts:
         prompts.append("\n".join(options.prompt_lines()))
     config, encoder = opened(run)
-    model = run.load(starting_model(run, config, encoder, initialises=False))
+    model = run.load(starting_model(run, config, encoder, initialises=False, in_pieces=False))
     options.write(["\n\n".join(_generated(run, model, encoder, prompts, options))])
 
 

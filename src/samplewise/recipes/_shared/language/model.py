@@ -12,6 +12,7 @@ from torch import Tensor
 import samplewise as sw
 from samplewise.errors import require
 from samplewise.integrations.huggingface import Encoder, log_probs
+from samplewise.integrations.huggingface.piecewise import unread_model
 from samplewise.integrations.huggingface.ways import in_eval_mode
 from samplewise.recipes._shared.language.adapters import load_adapters, omit_frozen_weights, with_adapters
 from samplewise.recipes._shared.language.loading import (
@@ -25,9 +26,16 @@ from samplewise.recipes._shared.language.settings import LanguageSettings
 from samplewise.recipes._shared.learners import build_learner, decay_groups
 
 
-def starting_model(run: sw.Run[Any], config: Any, encoder: Encoder, *, initialises: bool = True) -> Any:
-    """Return the model before training. With `initialises`, it has the weights of `--init-from`."""
+def starting_model(
+    run: sw.Run[Any], config: Any, encoder: Encoder, *, initialises: bool = True, in_pieces: bool = True
+) -> Any:
+    """Return the model before training. With `initialises`, it has the weights of `--init-from`.
+
+    Under `--shard` its layers are read only by the trainer, unless it may not come `in_pieces`.
+    """
     settings, config = run.settings, copy.deepcopy(config)
+    merges = initialises and settings.init_from and (settings.init_from / "adapter_config.json").is_file()
+    in_pieces = in_pieces and bool(settings.sharding()) and not (merges and not settings.lora)
     set_dropout(config, getattr(settings, "dropout", 0.0))
     torch.manual_seed(settings.seed)
     if quantization_of(config) and not settings.lora:
@@ -36,10 +44,12 @@ def starting_model(run: sw.Run[Any], config: Any, encoder: Encoder, *, initialis
         )
     if getattr(settings, "from_scratch", False):
         kind = require("transformers", extra="huggingface").AutoModelForCausalLM
-        with loading("--model", settings.model):
+        with loading("--model", settings.model), torch.device("meta" if in_pieces and run.workers.count > 1 else "cpu"):
             model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False, **OWN_KERNELS)
     else:
-        model = pretrained(run, settings.model, config, settings.revision, is_frozen=bool(settings.lora))
+        model = pretrained(
+            run, settings.model, config, settings.revision, is_frozen=bool(settings.lora), in_pieces=in_pieces
+        )
         recognise(run, model, "starting_weights", "--model")
     if (size := vocabulary_size(settings, config, encoder.tokenizer)) > config.get_text_config().vocab_size:
         _grow(model, size)
@@ -53,7 +63,14 @@ def starting_model(run: sw.Run[Any], config: Any, encoder: Encoder, *, initialis
 
 
 def pretrained(
-    run: sw.Run[Any], name: str, config: Any, revision: str | None = None, *, is_frozen: bool, flag: str = "--model"
+    run: sw.Run[Any],
+    name: str,
+    config: Any,
+    revision: str | None = None,
+    *,
+    is_frozen: bool,
+    in_pieces: bool,
+    flag: str = "--model",
 ) -> Any:
     transformers, settings = require("transformers", extra="huggingface"), run.settings
     # Small updates vanish in bfloat16, so only frozen weights are kept in it.
@@ -67,10 +84,15 @@ def pretrained(
         bits = {f"load_in_{settings.quantize}bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
         options["quantization_config"] = transformers.BitsAndBytesConfig(**bits)
     with loading(flag, name):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, config=config, revision=revision, output_loading_info=True, **options
-        )
-    if missing := sorted(report["missing_keys"]):
+        if in_pieces and "device_map" not in options:
+            del options["use_kernels"]
+            model, missing = unread_model(name, config, revision=revision, **options)
+        else:
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                name, config=config, revision=revision, output_loading_info=True, **options
+            )
+            missing = sorted(report["missing_keys"])
+    if missing:
         raise sw.UserError(
             f"{name} has no weights for {missing[0]} ({len(missing)} in all), so it is not a complete "
             f"language model; give {flag} one, or start from random weights with --from-scratch"
@@ -80,7 +102,10 @@ def pretrained(
 
 def recognise(run: sw.Run[Any], model: Any, fact: str, flag: str) -> None:
     """A name on the Hub may come to mean other weights."""
-    samples = torch.cat([parameter.detach().flatten()[:64].float().cpu() for parameter in model.parameters()])
+    starts = (
+        sw.whole(each, rows=-(-64 * len(each) // each.numel()) if each.ndim else None) for each in model.parameters()
+    )
+    samples = torch.cat([each.flatten()[:64].float().cpu() for each in starts])
     checksum = zlib.crc32(samples.numpy().tobytes())
     if run.facts.get(fact, checksum) != checksum:
         raise sw.UserError(
@@ -109,6 +134,14 @@ def trainer_of(run: sw.Run[Any], model: Any, objective: Callable[..., Any], step
     return run.trainer(model.train(), objective, learner, is_initialised=True, **options)
 
 
+def frozen(run: sw.Run[Any], model: Any) -> Any:
+    """Return a model that is only consulted, on the device. It is sharded as the trained one is."""
+    model.requires_grad_(False)
+    if sharding := run.settings.sharding():
+        return sw.Trainer(model, shard=sharding).model
+    return model if run.settings.quantize else model.to(run.device)
+
+
 class Reference:
     """The starting model's log-probabilities. Make it before the trainer, which may load later weights."""
 
@@ -116,7 +149,9 @@ class Reference:
         self._frozen = None
         if not run.settings.lora or run.settings.init_from is not None:
             shared = {id(each): each for each in model.parameters() if not each.requires_grad}
-            self._frozen = copy.deepcopy(model, shared).requires_grad_(False).to(run.device)
+            self._frozen = frozen(
+                run, copy.deepcopy(model, {} if run.settings.sharding() and not run.settings.quantize else shared)
+            )
 
     @torch.no_grad()
     def __call__(self, model: Any, batch: Mapping[str, Tensor], temperature: float = 1.0) -> Tensor:
