@@ -1,6 +1,6 @@
 """The same bits on 1 to 4 workers, what they cost, and a sharded model's memory and speed.
 
-python -m benchmarks.sharding [bits] [ordered] [memory] [speed]
+python -m benchmarks.sharding [bits] [ordered] [memory] [speed] [recipe]
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import io
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -20,6 +21,8 @@ from tests.memory import megabytes
 from tests.parallel import same_bits
 from tests.parallel.forks import on_workers
 from tests.parallel.same_bits import Transformer, classification, sentences
+from tests.recipes.tiny import llm
+from tests.support import cli
 
 LENGTH, ROWS, MICRO_BATCHES = 64, 4, 8
 
@@ -117,8 +120,38 @@ def memory():
     table(f"The highest peak of 4 workers, in MB, for {sizes[0]:,} parameters", ["", "training", "and saving"], rows)
 
 
+def peak_of_a_command(*words):
+    cli(*words)
+    return megabytes("VmHWM")
+
+
+def write_a_model(folder):
+    """Return the flags for tiny data, and a Llama of 100M parameters in place of the tiny one."""
+    import transformers
+
+    flags, _ = llm.make(folder)
+    flags = flags[: flags.index("--lora")]  # all weights are trained
+    place = Path(flags[flags.index("--model") + 1])
+    sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 14, "num_attention_heads": 12}
+    words = len(transformers.AutoTokenizer.from_pretrained(place))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=max(words, 2000), **sizes))
+    model.save_pretrained(place)
+    return flags, model.num_parameters()
+
+
+def recipe():
+    with tempfile.TemporaryDirectory() as scratch:
+        [(flags, size)], rows = on_workers(1, write_a_model, Path(scratch)), []
+        for count, more in ((1, []), (4, ["--shard"])):
+            run, sizes = Path(scratch, str(count)), ["--batch", 4, "--micro-batch", 1, "--precision", "fp32"]
+            words = "train", "llm", *flags, *sizes, *more, "--until", "2 steps", "--run", run
+            peaks = max(on_workers(count, peak_of_a_command, *words)), *on_workers(1, peak_of_a_command, "export", run)
+            rows.append([f"{count}, sharded" if more else count, *map(round, peaks)])
+    table(f"The highest peak, in MB, for {size:,} parameters", ["workers", "train llm", "export"], rows)
+
+
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
-    for part in (bits, ordered, memory, speed):
+    for part in (bits, ordered, memory, speed, recipe):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

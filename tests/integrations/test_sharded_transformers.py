@@ -51,12 +51,15 @@ def runs(tmp_path_factory):
     return root, run_all(root / "1", flags, False), on_workers(2, run_all, root / "2", flags, True)
 
 
+def stored_in(folder):
+    return {name: each for file in folder.glob("*.safetensors") for name, each in load_file(file).items()}
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_the_run_and_what_it_saves_are_those_of_one_process(runs, case):
     one, two = (runs[0] / count for count in "12")
     assert_same(weights_of(two / case), weights_of(one / case))
-    name = "adapter_model.safetensors" if case == "lora" else "model.safetensors"
-    assert_same(*(load_file(each / f"{case}-out" / name) for each in (two, one)))
+    assert_same(*(stored_in(each / f"{case}-out") for each in (two, one)))
 
 
 def test_workers_may_generate_texts_of_different_lengths(runs):
@@ -67,5 +70,8 @@ def test_workers_may_generate_texts_of_different_lengths(runs):
 def test_the_recipe_trains_evaluates_and_exports(runs):
     root, (_, expected), ((_, scores), _) = runs
     assert json.loads(scores) == pytest.approx(json.loads(expected), rel=1e-4)
-    cli("export", root / "2/llm")
+    for count in "12":
+        cli("export", root / count / "llm")
+    assert len([*(root / "2/llm/export").glob("model-*.safetensors")]) > 1
+    torch.testing.assert_close(stored_in(root / "2/llm/export"), stored_in(root / "1/llm/export"), rtol=0, atol=1e-4)
     assert transformers.AutoModelForCausalLM.from_pretrained(root / "2/llm/export").config.model_type == "llama"

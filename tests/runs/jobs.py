@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 import samplewise as sw
-from samplewise.runs import encoding
 from tests import problems
+from tests.parallel.layouts import Stacked
+from tests.parallel.same_bits import classification, sentences
 from tests.problems import PAD, mlp, regression, sgd, squared_error
 from tests.processes import FORKS
 
@@ -64,16 +65,22 @@ def blocks(folder, callbacks):
     fit(sw.Trainer(model, squared_error, learner, run_dir=folder), sw.Batches(regression(), 12, 4), callbacks)
 
 
-def sharded_and_ordered(folder, callbacks):
-    encoding._LARGE_BYTES = 200  # so that each worker writes files of its own
+def sharded_and_ordered(folder, callbacks, shard=True):
     model = nn.Sequential(
         nn.Linear(4, 41), nn.BatchNorm1d(41), nn.Tanh(), nn.Dropout(0.1), nn.Linear(41, 1), nn.Flatten(0)
     )
     rate = sw.cosine(0.01, over=f"{STEPS} steps")
     learner = sw.Learner(torch.optim.AdamW(model.parameters()), lr=rate, clip=sw.GlobalNorm(1), sync=sw.Ordered())
-    trainer = sw.Trainer(model, squared_error, learner, run_dir=folder, average="5 steps", shard=True)
+    trainer = sw.Trainer(model, squared_error, learner, run_dir=folder, average="5 steps", shard=shard)
     data = tuple(part.float() for part in regression(44))
     fit(trainer, sw.Batches(data, 12, 4), callbacks, sw.Batches(data, 22))
+
+
+def divisible(folder, callbacks, shard):
+    model = Stacked(layers=1).double()
+    optimizer = torch.optim.AdamW(model.parameters(), eps=1e-5)
+    trainer = sw.Trainer(model, classification, optimizer, run_dir=folder, average="5 steps", shard=shard)
+    fit(trainer, sw.Batches(sentences(44), 12, 4), callbacks, sw.Batches(sentences(8), 4))
 
 
 class Walker:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import samplewise as sw
@@ -54,8 +55,9 @@ def save_pretrained(trainer: sw.Trainer, folder: str | os.PathLike[str], *compan
 def _of_adapters(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return the state with only those tensors gathered that peft saves."""
     saved = require("peft", extra="huggingface").get_peft_model_state_dict
-    wanted = {id(each) for name in model.peft_config for each in saved(model, dict(state), name).values()}
-    return {name: sw.whole(each).cpu() if id(each) in wanted else each for name, each in state.items()}
+    empty = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in state.items()}
+    wanted = {id(each) for name in model.peft_config for each in saved(model, dict(empty), name).values()}
+    return {name: sw.whole(state[name]).cpu() if id(each) in wanted else each for name, each in empty.items()}
 
 
 @contextmanager

@@ -55,8 +55,15 @@ class Stack:
         self.roots = roots
         self.outer = [unit for unit in units if not unit.is_block]
         self.blocks = [unit for unit in units if unit.is_block]
-        self.called: dict[str, None] = {}
-        """The names of the blocks that this worker has called, by their first call."""
+        self.called: list[str] = []
+        """The names of the blocks in the longest forward pass that this worker has made."""
+        self.calling: list[str] = []
+
+    def note_call(self, unit: Unit) -> None:
+        if unit.name in self.calling:
+            self.calling = []
+        self.calling.append(unit.name)
+        self.called = max(self.called, self.calling, key=len)
 
     def reorder(self, called: Sequence[str]) -> None:
         """Let these blocks take their places among each other in this order."""
@@ -127,6 +134,7 @@ class Lockstep:
         """Reduce the gradients that this worker still holds."""
         self._finish_sweep()
         for number, stack in [*self._stacks.items()]:
+            stack.calling = []
             for unit in (*reversed(stack.blocks), *stack.outer) if stack in stacks else ():
                 if unit not in self.postponed and unit.has_gradients():
                     self._reach(_Event(_Action.REDUCE, unit), _Need.BACKWARD, number, stack)
@@ -140,7 +148,7 @@ class Lockstep:
         if is_prefetch and not (self._sweep[0] == event if self._sweep else is_backward and unit.awaits_backward):
             return False
         if unit.is_block and not is_backward:
-            stack.called.setdefault(unit.name)
+            stack.note_call(unit)
         self._reach(event, _Need.BACKWARD if is_backward else _Need.FORWARD, number, stack)
         self._sweep.popleft()
         unit.note_gathering()

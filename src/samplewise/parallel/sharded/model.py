@@ -21,7 +21,7 @@ from samplewise.parallel.sharded.lockstep import Lockstep, Stack
 from samplewise.parallel.sharded.mesh import Teams, meshes_for
 from samplewise.parallel.sharded.narrow import narrow_parameters
 from samplewise.parallel.sharded.options import Sharding
-from samplewise.parallel.sharded.unit import NEEDS_WEIGHTS, Unit, copy_views
+from samplewise.parallel.sharded.unit import NEEDS_WEIGHTS, Unit
 from samplewise.parallel.workers import Workers
 from samplewise.tensors import is_sharded
 
@@ -69,6 +69,8 @@ class ShardedModel:
         if self.lockstep is not None:
             self.lockstep.expects_passes = True
             self.lockstep.wait()
+            for stack in self.stacks:
+                stack.called, stack.calling = [], []
             for unit in self.units:
                 if not unit.is_block:
                     unit.gather()
@@ -76,10 +78,9 @@ class ShardedModel:
 
     def learn_order(self) -> None:
         """A model may call its blocks in another order than it lists them in. All workers call this."""
-        for shares, stack in zip(
-            zip(*self.workers.gather([[*stack.called] for stack in self.stacks]), strict=True), self.stacks, strict=True
-        ):
-            stack.reorder(max(shares, key=len))
+        shares, self._knows_order = self.workers.gather([stack.called for stack in self.stacks]), True
+        for number, stack in enumerate(self.stacks):
+            stack.reorder(max((share[number] for share in shares), key=len))
 
     @contextmanager
     def ready(self) -> Iterator[None]:
@@ -100,7 +101,6 @@ class ShardedModel:
             self._depth -= 1
             self.reshard()
         if not self._knows_order:
-            self._knows_order = True
             self.learn_order()
 
     def check_initialised(self) -> None:
@@ -133,11 +133,9 @@ class ShardedModel:
         meshes = meshes_for(sharding, processes, self._device, is_ordered=is_ordered) if has_group else None
         builder = Builder(self._model, parts, processes, self._device, narrow)
         builder.build(sharding, meshes, seed)
-        blocks = {part.module for part in parts if part.is_block}
         if meshes is None:
-            for block in blocks:  # as on several workers: with a hook, torch's attention layers evaluate to other bits
-                block.register_forward_hook(copy_views)
             return
+        blocks = [part.module for part in parts if part.is_block]
         self._take_over(processes, {block: narrow_parameters(block) if narrow else set() for block in blocks})
         summed = {each for layer in builder.summed_over_tensor_axis for each in layer.parameters()}
         for stack in self.stacks:

@@ -1,7 +1,7 @@
 """The sharded strategy: each worker holds a piece of every weight, and of its gradient and optimizer state."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -50,8 +50,16 @@ class Sharded(Strategy):
         if self._sharded.lockstep is not None:
             self._sharded.lockstep.expects_passes = True
 
-    def ready(self) -> AbstractContextManager[object]:
-        return self._sharded.ready()
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        # A gathered attention layer cannot take torch's fast path. A lone worker has to evaluate to the same bits.
+        was_fast = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with self._sharded.ready():
+                yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(was_fast)
 
     def settle(self) -> None:
         if self._sharded.units:

@@ -134,7 +134,7 @@ class Unit:
         if not torch_private.is_in_backward():
             self.check_unedited()
             self.awaits_backward |= any(tensor.requires_grad for tensor in tensors_in(output))
-        return copy_views(module, inputs, output)
+        return _copy_views(output)
 
 
 def edited(unit: Unit) -> UserError:
@@ -144,7 +144,7 @@ def edited(unit: Unit) -> UserError:
     )
 
 
-def copy_views(module: nn.Module, inputs: object, output: Any) -> Any:
+def _copy_views(output: Any) -> Any:
     """If a view is changed in place, as by an in-place ReLU, it loses the hook that gathers the block's weights."""
     if any(tensor.requires_grad and torch_private.is_view(tensor) for tensor in tensors_in(output)):
         return map_tensors(lambda tensor: tensor.clone() if torch_private.is_view(tensor) else tensor, output)
