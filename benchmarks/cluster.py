@@ -18,6 +18,7 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
@@ -182,7 +183,6 @@ def ours(size, meter, folder):
         first._saver.save()
         first._saver.release()
         small = {each.name: each.stat().st_size for each in folder.glob("checkpoints/step-*/*") if each.is_file()}
-        del first
         assert trainer().clock.steps == 2
     for files in (disk.written | small, disk.read | small):
         row += [len(files), f"{sum(files.values()) / 1e9:.2f}"]
@@ -193,20 +193,18 @@ def stand_ins(disk, real):
     """What needs values, which fake tensors lack."""
     from samplewise import seeds
     from samplewise.learners.fused import FusedStep
-    from samplewise.parallel.sharded import blocks, building, model, references
+    from samplewise.parallel.sharded import blocks, building, model, references, summing
     from samplewise.runs import encoding
 
     def as_all_alike(self, tensor):
         return [tensor] * self.count
 
-    def snapshot(tensor, stock=encoding.snapshot):
-        if hasattr(tensor, "device_mesh"):
-            return stock(tensor)
-        return (
-            real(torch.ones)(tensor.shape, dtype=tensor.dtype)
-            if isinstance(tensor, FakeTensor)
-            else real(stock)(tensor)
-        )
+    def save_file(tensors, *arguments, stock=checkpoint_files.save_file, **options):
+        ones = {name: torch.ones(each.shape, dtype=each.dtype) for name, each in tensors.items()}
+        stock(ones, *arguments, **options)
+
+    def tolist(tensor, stock=torch.Tensor.tolist):
+        return np.ones(tensor.shape).tolist() if isinstance(tensor, FakeTensor) else real(stock)(tensor)
 
     def hand_over(old, new, slot):
         """A fake tensor cannot become a reference."""
@@ -219,6 +217,9 @@ def stand_ins(disk, real):
 
     successors = {}
     yield building, "hand_over", hand_over
+    yield summing, "read", lambda drifts, device: [0.0] * len(drifts)
+    for kind in (torch.Tensor, FakeTensor):
+        yield kind, "tolist", tolist
     yield references, "follow", follow
     yield blocks, "_has_rows", lambda parameter: True
     yield Workers, "_gather_tensor", as_all_alike
@@ -226,14 +227,15 @@ def stand_ins(disk, real):
         yield Workers, name, real(getattr(Workers, name), counts=True)
     for owner, name in (
         (seeds, "capture"),
-        (seeds, "restore"),
         (model, "meshes_for"),
         (checkpoint_files, "read"),
         (encoding, "decode"),
         (encoding, "_fits"),
     ):
         yield owner, name, real(getattr(owner, name))
-    yield encoding, "snapshot", snapshot
+    yield checkpoint_files, "save_file", save_file
+    yield seeds, "restore", lambda state, device: None
+    yield encoding, "_has_memory", lambda tensor: True
     yield FusedStep, "__call__", lambda *_, **__: False
     yield checkpoint_files, "store_large", disk.store_large
     yield checkpoint_files, "load_large", disk.load_large

@@ -206,13 +206,13 @@ class FsdpGroup:
 
     def __init__(self, module: Any) -> None:
         self._group: Any = module._get_fsdp_state()._fsdp_param_group
-        self._members = [] if self._group is None else self._group.fsdp_params
+        self.members = [] if self._group is None else self._group.fsdp_params
 
     def sharded_parameters(self) -> list[Tensor]:
-        return [each.sharded_param for each in self._members]
+        return [each.sharded_param for each in self.members]
 
     def gathered_parameters(self) -> list[Tensor]:
-        return [each.unsharded_param for each in self._members]
+        return [each.unsharded_param for each in self.members]
 
     @property
     def device(self) -> torch.device:
@@ -250,7 +250,7 @@ class FsdpGroup:
             type(member).init_dtype_attrs(member, policy)
             member.param_dtype = member.param_dtype if member.sharded_param in parameters else None
 
-        for member in self._members:
+        for member in self.members:
             member.init_dtype_attrs = functools.partial(keep_wide, member)
 
     def intercept(self, may_gather: Callable[[bool], bool], after_backward: Callable[[], None]) -> None:
@@ -272,14 +272,14 @@ class FsdpGroup:
 
         def post_backward(*_: Any) -> None:
             after_backward()
-            with self._setting(reduce_grads=False):
+            with self.setting(reduce_grads=False):
                 stock.post_backward(group)
 
         group.unshard, group.post_backward = unshard, never_compiled(post_backward)
         group.use_training_state = prefetching
 
     def gather(self) -> None:
-        with self._setting(_training_state=type(self._group._training_state).IDLE):
+        with self.setting(_training_state=type(self._group._training_state).IDLE):
             type(self._group).unshard(self._group)
             self._group.wait_for_unshard()
 
@@ -289,35 +289,35 @@ class FsdpGroup:
             self._group._to_sharded()
 
     def reduce(self, *, releases: bool) -> None:
-        with self._setting(reshard_after_backward=False, _training_state=self._group._training_state):
+        with self.setting(reshard_after_backward=False, _training_state=self._group._training_state):
             if releases:
                 self.release()
             type(self._group).post_backward(self._group)
 
     def wait_for_reduction(self) -> None:
         self._group._wait_for_post_backward()
-        for member in self._members:
+        for member in self.members:
             if member.grad_offload_event is not None:
                 member.grad_offload_event.synchronize()
 
     def communicating(self) -> AbstractContextManager[None]:
-        return self._setting(reduce_grads=True, all_reduce_grads=True)
+        return self.setting(reduce_grads=True, all_reduce_grads=True)
 
     def holds_gradients(self) -> list[bool]:
-        return [m.unsharded_param.grad is not None or m.unsharded_accumulated_grad is not None for m in self._members]
+        return [m.unsharded_param.grad is not None or m.unsharded_accumulated_grad is not None for m in self.members]
 
     def drop_gradients(self) -> None:
-        for member in self._members:
+        for member in self.members:
             member.unsharded_param.grad = member.unsharded_accumulated_grad = None
 
     def follow_trainable(self) -> None:
         """FSDP2 takes the type of its reduction from the parameters that are trainable when it starts."""
         self._group._init_mp_dtypes()
-        for member in self._members:
+        for member in self.members:
             member.unsharded_param.requires_grad_(member.sharded_param.requires_grad)
 
     @contextmanager
-    def _setting(self, **values: Any) -> Iterator[None]:
+    def setting(self, **values: Any) -> Iterator[None]:
         earlier = {name: getattr(self._group, name) for name in values}
         vars(self._group).update(values)
         try:

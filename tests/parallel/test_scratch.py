@@ -38,8 +38,8 @@ def test_gaps_in_the_heap_go_back_to_the_system_once_enough_was_gathered():
     pieces = [torch.ones(1 << 14) for _ in range(2048)]  # 128 MB, each too small for a mapping of its own
     pieces = pieces[15::16]
     before = megabytes("RssAnon")
-    trimmer.count(gathered)
+    trimmer.count(gathered.nbytes)
     assert megabytes("RssAnon") > before - 16
-    trimmer.count(gathered)
+    trimmer.count(gathered.nbytes)
     assert megabytes("RssAnon") < before - 64
     assert all(each.eq(1).all() for each in pieces)

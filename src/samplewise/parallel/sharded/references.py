@@ -20,7 +20,7 @@ class _Reference(nn.Parameter):
     sharded: Tensor
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         arguments, options = map_tensors(_current, (arguments, options or {}))
         return function(*arguments, **options)
 
