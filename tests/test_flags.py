@@ -52,9 +52,9 @@ def test_a_recipe_has_the_common_flags_under_the_common_names(name):
 @pytest.mark.parametrize("name", CATALOG)
 def test_every_recipe_has_one_layout(name):
     recipe = load_recipe(name)
-    assert {function.__module__ for function in (recipe.train, recipe.evaluate, recipe.predict, recipe.export)} == {
-        recipe.__name__
-    }
+    shared = "samplewise.recipes._shared.language.commands" if name in ("llm", "dpo", "grpo") else recipe.__name__
+    assert recipe.train.__module__ == recipe.evaluate.__module__ == recipe.__name__
+    assert recipe.predict.__module__ == recipe.export.__module__ == shared
     assert recipe.Settings.__module__ == f"{recipe.__name__}.settings"
     assert typing.is_typeddict(recipe.Facts)
 

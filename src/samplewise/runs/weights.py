@@ -48,6 +48,8 @@ def restore_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
         if isinstance(value, Tensor) and isinstance(own.get(name), Tensor) and own[name].is_meta:
             replace_values(own[name], loaded(value).to(own[name].dtype, copy=True))
             continue
+        if id(own.get(name)) not in live and _are_equal(own.get(name), value):
+            continue  # a quantized layer lists its scales, but may refuse to take them back
         if not isinstance(value, Flattened):
             state[name] = placed_like(own.get(name), value) if isinstance(value, Tensor) else value
             continue
@@ -55,6 +57,16 @@ def restore_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
         if id(own[name]) not in live:  # the module made it for its state_dict, and has to take it apart again
             state[name] = own[name]
     model.load_state_dict(state, strict=False)
+
+
+def _are_equal(own: object, saved: object) -> bool:
+    if (
+        type(own) is not Tensor
+        or type(saved) is not Tensor
+        or not (encoding.is_plain(own) and encoding.is_plain(saved))
+    ):
+        return False
+    return own.dtype == saved.dtype and torch.equal(own.cpu(), saved.cpu())
 
 
 def waits_for_values(tensor: object) -> bool:

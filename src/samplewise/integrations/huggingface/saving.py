@@ -68,9 +68,10 @@ def _best_weights(trainer: sw.Trainer) -> Iterator[None]:
     present = {
         name: value.to("cpu", copy=True) if type(value) is Tensor else copy.deepcopy(value)
         for name, value in trainer.model.state_dict().items()
+        if not name.endswith(".SCB")  # the scales of a frozen 8-bit layer, which refuses to take them back
     }
     try:
         sw.load_weights(trainer.model, trainer.folder.path)
         yield
     finally:
-        trainer.model.load_state_dict(present, strict=False)  # a quantized layer takes no scales back
+        trainer.model.load_state_dict(present, strict=False)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import samplewise as sw
@@ -86,7 +87,7 @@ def load_adapters(run: sw.Run[Any], model: Any) -> None:
             "--lora-alpha, or export it, and give that as --model"
         )
     if is_peft:
-        weights = require("safetensors.torch", extra="huggingface").load_file(origin / "adapter_model.safetensors")
+        weights = load_file(origin / "adapter_model.safetensors")
         unplaced = require("peft", extra="huggingface").set_peft_model_state_dict(model, weights).unexpected_keys
     else:
         trained = nn.Module()  # holds only what is trained, under the same names
