@@ -3,7 +3,8 @@
 python -m benchmarks.cluster [8B] [70B] [8] [64] [512]
 
 The model's tensors are fake, so they have shapes and no values, and nothing is sent. Memory is that of the live
-tensors. The trainer's checkpoint goes through its own code, with files that stand for the bundles of all workers.
+tensors, taken at each collective and at the loss. The trainer's checkpoint goes through its own code, with files that
+stand for the bundles of all workers.
 The hand-written loop's figures are those of the plans that `torch.distributed.checkpoint` makes.
 """
 
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import weakref
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -48,18 +50,22 @@ class Meter(Collectives):
 
     def __init__(self):
         super().__init__()
-        self.storages, self.peak = weakref.WeakValueDictionary(), 0
+        self.sizes, self.peak = {}, None
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         if function is torch.ops.aten._local_scalar_dense.default and isinstance(arguments[0], FakeTensor):
             return 1.0 if arguments[0].is_floating_point() else arguments[0].dtype is torch.bool or 1
         result = super().__torch_dispatch__(function, types, arguments, options)
         for each in tree_leaves(result):
-            if isinstance(each, FakeTensor) and each.device.type == "cpu" and each.nbytes > 1 << 16:
-                self.storages[id(each.untyped_storage())] = each.untyped_storage()
-        if "mm" in function.__name__ or "c10d" in function.namespace:
-            self.peak = max(self.peak, sum(each.nbytes() for each in self.storages.values()))
+            if isinstance(each, FakeTensor) and each.device.type == "cpu":
+                storage = each.untyped_storage()
+                self.sizes.setdefault(id(storage), weakref.ref(storage, partial(self.drop, id(storage))))
+        if self.peak is not None and ("c10d" in function.namespace or "softmax" in function.__name__):
+            self.peak = max(self.peak, sum(each().nbytes() for each in [*self.sizes.values()] if each() is not None))
         return result
+
+    def drop(self, key, _):
+        self.sizes.pop(key, None)
 
 
 def llama(size, device):
@@ -82,7 +88,8 @@ def second_step(step, meter):
     step()
     on_device = [kind for kind in meter.calls if kind != "messages"]
     calls, sent = (sum(each[kind] for kind in on_device) for each in (meter.calls, meter.bytes))
-    return [f"{meter.peak / 1e9:.1f}", calls, f"{sent / 1e9:.1f}"]
+    peak, meter.peak = meter.peak, None
+    return [f"{peak / 1e9:.1f}", calls, f"{sent / 1e9:.1f}"]
 
 
 def by_hand(size, meter, _):

@@ -58,8 +58,11 @@ class HeapTrimmer:
         self._bytes = 0
 
     def count(self, gathered_bytes: int) -> None:
+        self._bytes += gathered_bytes
+        if self._bytes >= _TRIM_BYTES:
+            self.trim()
+
+    def trim(self) -> None:
+        self._bytes = 0
         if self._libc is not None:
-            self._bytes += gathered_bytes
-            if self._bytes >= _TRIM_BYTES:
-                self._bytes = 0
-                self._libc.malloc_trim(ctypes.c_size_t(0))
+            self._libc.malloc_trim(ctypes.c_size_t(0))

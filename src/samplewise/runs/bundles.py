@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from samplewise.parallel.scratch import HeapTrimmer
 from samplewise.tensors import Box, Cut, box_at, cuts_of, is_first_copy, is_sharded, local, unread
 
 _MOST_BYTES = 256 << 20
@@ -69,6 +70,8 @@ def take_out(part: str, tensors: dict[str, Any], rank: int, frozen: Collection[s
     kinds = defaultdict(list)
     for name in sorted(name for name, each in tensors.items() if is_sharded(each)):
         kinds[name in frozen, frozenset(cut[1:] for cut in cuts_of(tensors[name]) or ())].append(name)
+    if kinds:  # the copies come on top of all else, so this is when a worker's memory peaks
+        HeapTrimmer().trim()
     runs: list[list[Entry]] = []
     for names in kinds.values():
         start = _MOST_BYTES
