@@ -195,15 +195,10 @@ def test_init_from_takes_adapters_and_never_the_base(llama):
     cli("train", "llm", *SMALL, *flags, "--init-from", "first", "--lr", 0, "--run", "inherited")
     train(llama, *flags, "--lora", 2, "--init-from", "first/export/adapter", "--lr", 0, run="peft")
     assert scores(run="inherited")["loss"] == scores(run="peft")["loss"] == scores(run="first")["loss"]
-    train(
-        save_model("other", hidden_size=32, initializer_range=0.5),
-        *flags,
-        "--init-from",
-        "first",
-        "--lr",
-        0,
-        run="moved",
-    )
+    other = save_model("other", hidden_size=32, initializer_range=0.5)
+    assert "leave out --model" in train(other, *flags, "--init-from", "first", status=2).err
+    train(other, *flags, "--lora", 2, "--init-from", "first/export/adapter", "--lr", 0, run="moved")
+    assert str(llama.parent) not in Path("first/export/adapter/adapter_config.json").read_text()
     assert scores(run="moved")["loss"] > scores(run="first")["loss"] + 1
     assert "of rank 2" in train(llama, *flags, "--lora", 4, "--init-from", "first", status=2).err
 

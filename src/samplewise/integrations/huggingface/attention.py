@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from samplewise.errors import require
 from samplewise.integrations.huggingface.trees import Branch, Tree
 
 _NAME = "samplewise_tree"
@@ -222,7 +223,6 @@ def _attending_here(config: Any) -> Iterator[None]:
 
 @functools.cache
 def _register() -> None:
-    import transformers
-
+    transformers = require("transformers", extra="huggingface")
     transformers.AttentionInterface.register(_NAME, _attention)
     transformers.AttentionMaskInterface.register(_NAME, _mask)

@@ -176,6 +176,8 @@ def _check(found: Tensor, expected: Tensor, tolerance: float) -> None:
 
 
 def _name_base(file: Path, name: str) -> None:
+    """An export is passed on, so it names no folder above a local base."""
+    name = Path(name).name if Path(name).is_absolute() else name
     config = json.loads(file.read_text(encoding="utf-8"))
     file.write_text(json.dumps(config | {"base_model_name_or_path": name}, indent=2), encoding="utf-8")
 

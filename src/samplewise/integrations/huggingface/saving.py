@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -41,6 +42,10 @@ def save_pretrained(trainer: sw.Trainer, folder: str | os.PathLike[str], *compan
             model.generation_config.to_json_file(Path(folder, "generation_config.json"))
         for each in companions:
             each.save_pretrained(os.fspath(folder))
+        # safetensors closes its files to other users. The config shows what the umask allows.
+        for config in Path(folder).rglob("*config.json"):
+            for weights in config.parent.glob("*.safetensors"):
+                shutil.copymode(config, weights)
 
     with trainer.evaluating(), _best_weights(trainer):
         state, options = model.state_dict(), {}

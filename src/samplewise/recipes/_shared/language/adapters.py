@@ -86,6 +86,12 @@ def load_adapters(run: sw.Run[Any], model: Any) -> None:
             f"{origin} has adapters of rank {theirs['lora']} and alpha {_alpha(theirs):g}; give the same as --lora and "
             "--lora-alpha, or export it, and give that as --model"
         )
+    bases = {each.get("starting_weights") for each in (run.facts, {} if is_peft else run.facts_of(origin))}
+    if theirs.get("model", settings.model) != settings.model and len(bases - {None}) > 1:
+        raise sw.UserError(
+            f"{origin} adapts {theirs['model']}, not {settings.model}; leave out --model, or to put its adapters on "
+            "this model all the same, export it, and give the export's folder 'adapter' as --init-from"
+        )
     if is_peft:
         weights = load_file(origin / "adapter_model.safetensors")
         unplaced = require("peft", extra="huggingface").set_peft_model_state_dict(model, weights).unexpected_keys
