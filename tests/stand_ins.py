@@ -91,7 +91,9 @@ SETS = {
     "multi30k": multi30k,
     "hymns": lyrics.write_book,
     "modis_ndvi": scene,
-    "arid_actions": lambda folder: video.write_set(folder, 3),
+    "arid_actions": lambda folder: [
+        video.write_set(folder / part, 3, seed) for seed, part in enumerate(("train", "test"))
+    ],
     "collective_activity": group_activity.write_streets,
 }
 """What `samplewise data NAME` would download."""

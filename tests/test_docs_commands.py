@@ -53,7 +53,7 @@ def test_they_run(page):
         for name, train in stand_ins.RUNS.items():
             train(name)
     for words in commands_on(page):
-        if not any(word.startswith("my_envs:") for word in words):  # test_docs.py has the page's own environment
+        if "runs/lake" not in words:  # test_docs.py has the page's own environment
             run(*words)
 
 
