@@ -2,6 +2,7 @@ import json
 import math
 import re
 import shutil
+from datetime import date, datetime
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 import samplewise as sw
 from samplewise.integrations.huggingface import Chat, Encoder
+from samplewise.recipes._shared.language import loading
 from tests.integrations.hub import GPT2, tokenizer_of
 from tests.recipes.tiny.llm import ANIMALS, SMALL, chats, save_model, write_rows
 from tests.support import assert_same_bits, cli, logged, weights_of
@@ -130,6 +132,24 @@ def test_examples_never_see_each_other(architecture):
         )
         losses.append(scores("--split", "train", run=f"{length}")["loss"])
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_a_run_that_stored_no_date_gets_the_day_on_which_it_began(llama, monkeypatch):
+    class Then(date):
+        today = classmethod(lambda cls: cls(2020, 5, 17))
+
+    Path("dated.jinja").write_text("{{ strftime_now('%d') }}" + loading.PLAIN_CHAT)
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "date", Then)
+        train(llama, "--data", "chats.jsonl", "--chat-template", "dated.jinja", "--until", "1 step")
+    facts = json.loads(Path("run/facts.json").read_text())
+    assert facts.pop("date") == "2020-05-17"
+    Path("run/facts.json").write_text(json.dumps(facts))
+    [events] = Path("run/tensorboard").iterdir()
+    events.rename(
+        events.with_name(f"events.out.tfevents.{int(datetime(2020, 5, 17, 12).timestamp())}.samplewise-00000")
+    )
+    assert scores("--split", "validation")["loss"] == logged("run")[-1]["metrics"]["loss"]
 
 
 def test_a_dry_run_shows_the_trained_tokens_and_writes_no_run(llama, tmp_path):

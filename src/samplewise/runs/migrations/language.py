@@ -1,7 +1,10 @@
 """How format version 2 made tokens of the `llm` recipe's rows. A stored run must find the same windows again."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import date
 from os.path import commonprefix
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -40,6 +43,12 @@ def example(
         return [(text, ranges, (first,) * (first == tokenizer.bos_token_id), (tokenizer.eos_token_id,))]
 
     return "completions" if len(values) > 1 else "texts", len(text), lay_out
+
+
+def first_day(run: Path) -> date | None:
+    """Version 2 kept no date for a template to print, but TensorBoard's files are named for when they were begun."""
+    stamps = [re.findall(r"\.(\d{1,10})\.", file.name) for file in run.glob("tensorboard/events.out.tfevents.*")]
+    return min((date.fromtimestamp(int(found[0])) for found in stamps if found), default=None)
 
 
 def encode(documents: Sequence[Document], tokenizer: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:

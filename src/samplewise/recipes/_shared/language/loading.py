@@ -14,6 +14,7 @@ from samplewise.formats.text import read_text
 from samplewise.integrations.huggingface import Encoder
 from samplewise.integrations.huggingface.sampling import context_limit
 from samplewise.recipes._shared.language.settings import LanguageSettings
+from samplewise.runs.migrations import language as version_2
 
 # A config may name kernels on the Hub here, which transformers would download and run.
 OWN_KERNELS = {"attn_implementation": None, "experts_implementation": None}
@@ -90,7 +91,9 @@ def load_encoder(run: sw.Run[Any], config: Any) -> Encoder:
     if settings.chat_template is not None:
         tokenizer.chat_template = read_text(existing(settings.chat_template), normalize=False)
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_CHAT
-    run.remember(date=run.facts.get("date") or run.workers.from_leader(lambda: date.today().isoformat()))
+    if "date" not in run.facts:
+        day = run.workers.from_leader(lambda: (run.resumes and version_2.first_day(run.folder)) or date.today())
+        run.remember(date=day.isoformat())
     return Encoder(tokenizer, _end_tokens(settings, config), date.fromisoformat(run.facts["date"]))
 
 
