@@ -127,7 +127,9 @@ class Stored(NamedTuple):
         parts = {}
         for part, small in self.parts.items():
             stored = small | {name: at_hand[key] for name, key in large.get(part, {}).items()}
-            parts[part] = old_shards.joined(stored) | bundles.unpack(part, layouts, open_bundle)
+            parts[part] = (old_shards.joined(stored) if self.version < 3 else stored) | bundles.unpack(
+                part, layouts, open_bundle
+            )
         unpacked, content = weights.unpack(parts["weights"], self.metadata), self.content
         found = path.name, content["best"], unpacked, content["state"], parts["tensors"], content.get("healthy")
         return Checkpoint(*found, path, self.version, layouts, large, spares)

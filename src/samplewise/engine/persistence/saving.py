@@ -136,12 +136,14 @@ class Saver:
             state.validations.best_checkpoint = name
         healthy = state.health.note_checkpoint(name, keep=folder.checkpoints.keep, is_last=is_last)
         model, rank = self._context.model, workers.processes.rank
-        frozen = {
-            plain_name(name) for name, each in model.named_parameters(remove_duplicate=False) if not each.requires_grad
-        }
+        layouts: bundles.Layouts = {}
+        own_bundles: dict[str, Tensor] = {}
         with self._other_weights.lent() if self._other_weights else nullcontext():
             weights = snapshot_weights(model) if workers.is_leader or self._has_shards else {}
-            layouts, own_bundles = bundles.take_out("weights", weights, rank, frozen)
+            if self._has_shards:
+                parameters = model.named_parameters(remove_duplicate=False)
+                frozen = {plain_name(name) for name, each in parameters if not each.requires_grad}
+                layouts, own_bundles = bundles.take_out("weights", weights, rank, frozen)
         own, common = self._own_state(), {"clock": state.clock._asdict()} | state.common.state_dict()
         tensors: dict[str, Tensor] = {}
         learned = own.pop("learned") if self._has_shards else None
