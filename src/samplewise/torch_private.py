@@ -49,6 +49,12 @@ def fused_kernel(name: str) -> Any:
     return getattr(torch, f"_fused_{name}_", None)
 
 
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` through oneDNN, with no gradient. The public way there is a switch for the whole process."""
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+    return result
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Say whether anything listens to the optimizer's `step`. If we cannot tell, it might."""
     try:

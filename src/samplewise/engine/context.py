@@ -10,6 +10,7 @@ from torch import nn
 from samplewise.data.batches import Batches
 from samplewise.data.source import MicroBatch
 from samplewise.engine.inventory import Inventory
+from samplewise.engine.products import Products
 from samplewise.learners.learner import Learner
 from samplewise.parallel.strategy import Strategy
 from samplewise.parallel.votes import Votes
@@ -44,3 +45,4 @@ class Context:
     seeder: Seeder
     inventory: Inventory
     memory: Memory
+    products: Products

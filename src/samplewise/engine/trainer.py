@@ -37,6 +37,7 @@ from samplewise.engine.loop.step import Step
 from samplewise.engine.persistence.resuming import Origin, Resumption, Stage
 from samplewise.engine.persistence.saving import Saver
 from samplewise.engine.persistence.state import RunState, Stateful
+from samplewise.engine.products import Products
 from samplewise.engine.update.phase import Learners, Phase, learners_by_phase
 from samplewise.engine.update.precision import Precision, autocast_type
 from samplewise.engine.update.update import Update
@@ -294,6 +295,7 @@ class Trainer:
             self._weights.lent(),
             evaluation_mode(self.model),
             self._context.strategy.ready(),
+            self._context.products,
         ):
             yield
 
@@ -307,8 +309,8 @@ class Trainer:
             inventory.watchers.append(recurrent.guard_recurrent_layers(model))
         has_graphs = _CAPTURING[compile] is not cuda.Capturing.NONE
         memory = DeviceMemory(device, strategy, inventory, learners, seeder, has_graphs, keeps_data=compile == "max")
-        ballot = votes.Votes(strategy.workers)
-        return Context(model, learners, device, strategy.workers, strategy, ballot, seeder, inventory, memory)
+        ballot, products = votes.Votes(strategy.workers), Products(model, device)
+        return Context(model, learners, device, strategy.workers, strategy, ballot, seeder, inventory, memory, products)
 
     def _build_updates(self, phases: Sequence[Phase], learners: list[list[Learner]], compile: Compile) -> list[Update]:
         def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

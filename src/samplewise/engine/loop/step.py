@@ -63,7 +63,8 @@ class Step:
         first, carried, self.latest = None, {}, []
         for update in self.select(phase) if phase is not None or self._takes_turns else self.updates:
             for work.repetition in range(update.phase.repeat):
-                outcome = self._keeping_generators(update, work) if is_split and own_generators else update(work)
+                with self._context.products:
+                    outcome = self._keeping_generators(update, work) if is_split and own_generators else update(work)
                 outcome.when_known(partial(self._note, update, clock, indices, self.latest))
                 first = first or outcome
                 if outcome.culprit is None:
