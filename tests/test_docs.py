@@ -44,7 +44,7 @@ def test_every_fragment_has_a_test():
         "docs/export.md": 1,
         "docs/recipes/post-training.md": 1,  # tests/recipes/test_post_training.py
         "docs/recipes/ppo.md": 2,
-        "docs/trackers.md": 2,  # tests/integrations/test_trackers.py
+        "docs/report.md": 2,  # tests/integrations/test_trackers.py
     }
 
 

@@ -219,7 +219,7 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     quiet = partial(WandB, dir=tmp_path, settings={"x_disable_stats": True, "x_disable_meta": True})
     monkeypatch.setattr("samplewise.integrations.wandb.WandB", quiet)
     trainer = sw.Trainer(model := mlp(), squared_error, sgd(model), run_dir="runs/mnist")
-    exec("".join(blocks("docs/trackers.md", "py")), {"trainer": trainer, "batches": sw.Batches(regression(), 37)})
+    exec("".join(blocks("docs/report.md", "py")), {"trainer": trainer, "batches": sw.Batches(regression(), 37)})
     assert [points for _, points in mlflow_runs("digits")] == [points_in("runs/mnist")]
     assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
 
