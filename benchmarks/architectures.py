@@ -102,7 +102,7 @@ def outcome(architecture):
     if ways.takes_trees:
         for prompt, [answer] in zip(ROWS, sample(model, ROWS, max_new_tokens=4, temperature=0, stop=[]), strict=True):
             logits = model(input_ids=torch.tensor([prompt + answer]), use_cache=False).logits[0, len(prompt) - 1 : -1]
-            off = max(off, float((logits.max(-1).values - logits[range(4), answer]).max()))
+            off = max(off, float((logits.max(-1).values - logits[range(4), answer]).max().detach()))
     return ("tree" if ways.takes_trees else "rows") + (", logits in chunks" if ways.head else ", whole logits"), off
 
 

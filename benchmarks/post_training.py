@@ -18,11 +18,15 @@ JOBS = {
     "system": "the same, after a system prompt of 4 worked problems",
     "full": "all weights, on 8 chats",
     "text": "LoRA on 2 full windows of 1,024 tokens",
+    "eval": "evaluating the 8 chats, with LoRA",
     "dpo": "LoRA on 4 pairs, in the first epoch",
     "grpo": "LoRA on 2 prompts, with 8 answers of up to 96 tokens each",
 }
 WAYS = ("one", "flat", "padded", "default")
 """TRL's settings: a row per pass, padding-free or padded, all without activation checkpointing; and its defaults."""
+OURS = ("recipe", "script")
+"""The command line, and a script with an ordinary padded collator."""
+LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 
 
 def lengths(completions, **_):
@@ -33,8 +37,19 @@ def turn(role, content):
     return [{"role": role, "content": content}]
 
 
+def problems_in(folder):
+    """GSM8K, or else Multi30k, whose sentences are to be translated three at a time."""
+    if (folder / "train.jsonl").exists():
+        return [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()]
+    english, german = ((folder / f"train.{each}").read_text().splitlines() for each in ("en", "de"))
+    return [
+        {"question": "Translate: " + " ".join(english[n : n + 3]), "answer": " ".join(german[n : n + 3])}
+        for n in range(0, 600, 3)
+    ]
+
+
 def rows_of(job, options):
-    problems = [json.loads(line) for line in (options.data / "train.jsonl").read_text().splitlines()]
+    problems = problems_in(options.data)
     if job == "text":
         import transformers
 
@@ -56,13 +71,65 @@ def rows_of(job, options):
     return [{"prompt": row["prompt"]} for row in rows[:2]] if job == "grpo" else rows
 
 
-def with_samplewise(job, options, mark, folder):
+def parts_of(job, options, attention):
+    """Return the model without dropout, as the recipes train it, its tokenizer, and whether it computes in bfloat16."""
+    import torch
+    import transformers
+
+    from samplewise.engine.update.precision import chosen_precision
+    from samplewise.recipes._shared.language.loading import PLAIN_CHAT, set_dropout
+
+    is_narrow = chosen_precision(options.precision, torch.device("cpu")) == "bf16"
+    set_dropout(config := transformers.AutoConfig.from_pretrained(options.model), 0.0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        options.model,
+        config=config,
+        dtype=torch.bfloat16 if is_narrow and job != "full" else torch.float32,
+        attn_implementation=attention if is_narrow else "sdpa",
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    tokenizer.chat_template = tokenizer.chat_template or PLAIN_CHAT
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return model, tokenizer, is_narrow
+
+
+def with_script(job, options, mark):
+    import peft
+    import torch
+    import transformers
+
+    import samplewise as sw
+    from samplewise.integrations import huggingface
+
+    model, tokenizer, _ = parts_of(job, options, "sdpa")
+    model = model if job == "full" else peft.get_peft_model(model, peft.LoraConfig(**LORA))
+
+    def encoded(row):
+        if "text" in row:
+            return dict.fromkeys(("input_ids", "labels"), tokenizer(row["text"]).input_ids)
+        prompt = len(tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True).input_ids)
+        tokens = tokenizer.apply_chat_template(row["prompt"] + row["completion"]).input_ids
+        return {"input_ids": tokens, "labels": [-100] * prompt + tokens[prompt:]}
+
+    rows, collate = [*map(encoded, rows_of(job, options))], transformers.DataCollatorForSeq2Seq(tokenizer)
+    batches = sw.Batches(rows, len(rows), micro_size={"system": 8, "text": 1}.get(job, 4), collate=collate)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-5)
+    trainer = sw.Trainer(model, huggingface.objective, optimizer, precision=options.precision)
+    while True:
+        trainer.evaluate(batches) if job == "eval" else trainer.fit(batches, until=f"{trainer.clock.steps + 1} steps")
+        mark()
+
+
+def with_recipe(job, options, mark, folder):
+    import samplewise as sw
     from samplewise.cli.main import main
     from samplewise.engine.loop.step import Step
     from samplewise.recipes.dpo import Preference
 
     step, start = Step.__call__, Preference._at_the_start
     Step.__call__ = lambda *given, **named: (step(*given, **named), mark())[0]
+    if job == "eval":
+        sw.Trainer.fit = lambda trainer, batches, **_: [(trainer.evaluate(batches), mark()) for _ in range(99)]
     Preference._at_the_start = lambda self, *given: self._known.clear() or start(self, *given)
     Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows_of(job, options)))
     flags = {
@@ -71,6 +138,7 @@ def with_samplewise(job, options, mark, folder):
         "grpo": ["--batch", 2, "--max-new-tokens", 96, "--reward", f"{__file__}:lengths"],
     }.get(job, [])
     flags += ["--model", options.model, "--data", f"{folder}/rows.jsonl", "--run", f"{folder}/run", "--cache", folder]
+    flags += ["--precision", options.precision]
     flags += ["--validation-share", 0, "--test-share", 0, "--schedule", "99 steps", *["--lora", 16] * (job != "full")]
     sys.exit(main(["train", job if job in ("dpo", "grpo") else "llm", *map(str, flags)]))
 
@@ -78,28 +146,22 @@ def with_samplewise(job, options, mark, folder):
 def with_trl(job, way, options, mark, folder):
     import datasets
     import peft
-    import torch
     import transformers
     import trl
-
-    from samplewise.engine.update.precision import chosen_precision
 
     class Mark(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
             mark()
 
-    is_narrow, rows = chosen_precision("auto", torch.device("cpu")) == "bf16", rows_of(job, options)
-    dtype = torch.bfloat16 if is_narrow and job != "full" else torch.float32
-    attention = "eager" if is_narrow and way != "default" else "sdpa"
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, attn_implementation=attention)
+    model, tokenizer, is_narrow = parts_of(job, options, "sdpa" if way == "default" else "eager")
+    rows = rows_of(job, options)
     size = 16 if job == "grpo" else len(rows)
     micro = 1 if way == "one" else size
     usual = {"output_dir": folder, "use_cpu": True, "bf16": is_narrow, "max_steps": 99, "save_strategy": "no"}
     usual |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro, "report_to": []}
     usual["gradient_checkpointing"] = way == "default"
-    lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    parts = {"train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Mark()]}
-    parts["peft_config"] = None if job == "full" else lora
+    parts = {"train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Mark()], "processing_class": tokenizer}
+    parts["peft_config"] = None if job == "full" else peft.LoraConfig(**LORA)
     if job == "grpo":
         trl.GRPOTrainer(
             model, lengths, trl.GRPOConfig(num_generations=8, max_completion_length=96, **usual), **parts
@@ -107,7 +169,12 @@ def with_trl(job, way, options, mark, folder):
     elif job == "dpo":
         trl.DPOTrainer(model, args=trl.DPOConfig(**usual), **parts).train()
     else:
-        trl.SFTTrainer(model, trl.SFTConfig(padding_free=way == "flat", max_length=None, **usual), **parts).train()
+        config = trl.SFTConfig(padding_free=way == "flat", max_length=None, per_device_eval_batch_size=micro, **usual)
+        trainer = trl.SFTTrainer(model, config, eval_dataset=parts["train_dataset"], **parts)
+        while job == "eval":
+            trainer.evaluate()
+            mark()
+        trainer.train()
 
 
 def measure(job, way, options):
@@ -125,7 +192,9 @@ def measure(job, way, options):
             raise SystemExit
 
     with tempfile.TemporaryDirectory() as folder:
-        with_samplewise(job, options, mark, folder) if way == "ours" else with_trl(job, way, options, mark, folder)
+        if way == "recipe":
+            with_recipe(job, options, mark, folder)
+        with_script(job, options, mark) if way == "script" else with_trl(job, way, options, mark, folder)
 
 
 def main():
@@ -133,7 +202,8 @@ def main():
     parser.add_argument("--data", type=Path, default=Path("data/gsm8k"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
-    parser.add_argument("--ways", nargs="*", default=WAYS, choices=WAYS)
+    parser.add_argument("--ways", nargs="*", default=OURS + WAYS, choices=OURS + WAYS)
+    parser.add_argument("--precision", default="auto", choices=("auto", "fp32"))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--steps", type=int, default=3, help="updates to time, after the first")
     parser.add_argument("--only", nargs=2, help=argparse.SUPPRESS)
@@ -141,7 +211,7 @@ def main():
     if options.only:
         measure(*options.only, options)
     for job in options.jobs:
-        for way in ("ours", *(way for way in options.ways if way != "flat" or job not in ("dpo", "grpo"))):
+        for way in (way for way in options.ways if way not in ("flat", "script") or job not in ("dpo", "grpo")):
             command, started = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--only", job, way], time.time()
             done = subprocess.run(command, capture_output=True, text=True)
             if done.returncode:

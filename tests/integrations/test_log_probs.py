@@ -14,13 +14,14 @@ peft = pytest.importorskip("peft")
 from benchmarks.architectures import ROWS, batch_of, by_the_model, error, outcome, tiny, with_gradient  # noqa: E402
 from samplewise.integrations.huggingface import attention, distillation, heads, log_probs, sample  # noqa: E402
 from samplewise.integrations.huggingface.trees import Tree  # noqa: E402
+from samplewise.integrations.huggingface.ways import ways_of  # noqa: E402
 
 TREES = ["llama", "gpt2", "gemma2", "gemma3_text", "gpt_oss", "qwen3_moe", "deepseek_v3", "cohere", "granite", "phi3"]
 
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(heads, "_LOGITS_AT_ONCE", {"cpu": 1})
+    monkeypatch.setattr(heads, "_LOGIT_BYTES", {"cpu": 1})
     monkeypatch.setattr(heads, "_FEWEST_TOKENS", 7)
     monkeypatch.setattr(attention, "_QUERIES_AT_ONCE", 3)
 
@@ -118,3 +119,32 @@ def test_a_prompt_is_computed_once_and_a_finished_answer_no_more():
     counts = tokens_computed(model)
     [answers] = sample(model, ROWS[:1], 8, max_new_tokens=30, stop=range(8), seeds=[0])
     assert sum(counts) == len(ROWS[0]) + sum(len(answer) - 1 for answer in answers)
+
+
+@pytest.mark.parametrize("is_narrow", [False, True])
+@pytest.mark.parametrize(
+    ("architecture", "is_tied"), [("llama", False), ("gemma2", True), ("gpt2", True), ("phi", False)]
+)
+def test_lean_layers_are_those_of_peft(architecture, is_tied, is_narrow):
+    base = tiny(architecture, tie_word_embeddings=is_tied).to(torch.bfloat16 if is_narrow else torch.float32)
+    tokens = [5, 0, 21] if is_tied else {"embed_tokens": [5, 0], "lm_head": [21, 5]}
+    adapters = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, trainable_token_indices=tokens)
+    model, batch = peft.get_peft_model(base, adapters).eval(), batch_of(ROWS)
+    with torch.autocast("cpu", enabled=is_narrow):
+        found = log_probs(model, batch)
+        with torch.no_grad():
+            torch.testing.assert_close(log_probs(model, batch), found)
+    assert ways_of(model).takes_trees and not any("forward" in vars(each) for each in model.modules())
+    found = with_gradient(model, found)
+    assert error(found, with_gradient(model.float(), by_the_model(model, batch))) < (0.1 if is_narrow else 1e-5)
+
+
+def test_a_real_model_in_bfloat16_takes_the_tree():
+    """Its rounding errors on special tokens are as large as its logits."""
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16"
+        )
+    except OSError:
+        pytest.skip("SmolLM2 cannot be downloaded")
+    assert ways_of(model).takes_trees

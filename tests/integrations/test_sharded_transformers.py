@@ -41,8 +41,10 @@ def fine_tune(root, case, shard):
 
 def run_all(root, flags, shard):
     texts = [fine_tune(root, case, shard) for case in CASES]
-    cli("train", "llm", *flags, *["--shard"] * shard, "--micro-batch", 2, "--until", "2 steps", "--run", root / "llm")
-    return texts, cli("eval", root / "llm", "--json").out
+    flags = [*flags, *["--shard"] * shard, "--micro-batch", 2, "--until", "2 steps"]
+    for run, precision in {"llm": "fp32", "narrow": "bf16"}.items():
+        cli("train", "llm", *flags, "--precision", precision, "--run", root / run)
+    return texts, [cli("eval", root / run, "--json").out for run in ("llm", "narrow")]
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +71,8 @@ def test_workers_may_generate_texts_of_different_lengths(runs):
 
 def test_the_recipe_trains_evaluates_and_exports(runs):
     root, (_, expected), ((_, scores), _) = runs
-    assert json.loads(scores) == pytest.approx(json.loads(expected), rel=1e-4)
+    for found, wanted, tolerance in zip(scores, expected, (1e-4, 1e-2), strict=True):
+        assert json.loads(found) == pytest.approx(json.loads(wanted), rel=tolerance)
     for count in "12":
         cli("export", root / count / "llm")
     assert len([*(root / "2/llm/export").glob("model-*.safetensors")]) > 1

@@ -82,7 +82,13 @@ def join_on_two_gpus(first, later):
     os.environ["LOCAL_RANK"] = os.environ["RANK"]
     vars(torch.cuda).update(device_count=lambda: 2, current_device=int, set_device=id, init=int)
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(uuid=device.index)
-    dist.init_process_group = lambda backend, **options: backends.append(backend) or start("gloo", **options)
+
+    def join(backend, device_id, **options):
+        assert device_id == (torch.device("cuda", options["rank"]) if backend == "nccl" else None)
+        backends.append(backend)
+        start("gloo", **options)
+
+    dist.init_process_group = join
     dist.get_backend = lambda *_: backends[-1]
     joining.warn = backends.append
     sw.setup(device=first)

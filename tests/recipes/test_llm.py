@@ -55,21 +55,8 @@ def test_lora_on_distilgpt2_and_what_transformers_and_peft_make_of_the_export():
     load = transformers.AutoModelForCausalLM.from_pretrained
     tokenizer_of(GPT2).save_pretrained("gpt2")
     load(GPT2, n_layer=1).save_pretrained("gpt2")
-    train(
-        "gpt2",
-        "--data",
-        "story.txt",
-        "--lora",
-        4,
-        "--batch",
-        1,
-        "--max-length",
-        24,
-        "--until",
-        "3 steps",
-        "--lr",
-        0.003,
-    )
+    flags = ["--lora", 4, "--batch", 1, "--max-length", 24, "--until", "3 steps", "--lr", 0.003, "--precision", "fp32"]
+    train("gpt2", "--data", "story.txt", *flags)
     metrics = scores()
     assert metrics["perplexity"] < 0.75 * metrics["baseline_perplexity"]
 
@@ -251,9 +238,10 @@ def test_micro_batches_and_activation_checkpointing_change_no_weight(llama):
     flags = ["--data", "story.txt", "chats.jsonl", "--lora", 2, "--until", "3 steps"]
     train(llama, *flags, run="whole")
     train(llama, *flags, "--activation-checkpointing", run="again")
-    train(llama, *flags, "--micro-batch", 1, run="split")
     assert_same_bits(weights_of("again"), weights_of("whole"))
-    torch.testing.assert_close(weights_of("split"), weights_of("whole"), rtol=0, atol=1e-5)
+    for size in (1, 4):  # the default precision depends on the processor
+        train(llama, *flags, "--precision", "fp32", "--micro-batch", size, run=f"by {size}")
+    torch.testing.assert_close(weights_of("by 1"), weights_of("by 4"), rtol=0, atol=1e-5)
 
 
 def test_what_eval_scores(llama, tmp_path):

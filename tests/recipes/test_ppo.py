@@ -261,17 +261,17 @@ def test_predict_films_an_episode(tmp_path, register):
 
 
 def test_a_run_folder_alone_cannot_import_a_module(tmp_path, pendulum, monkeypatch):
-    run, name = tmp_path / "run", "my_envs:Pendulum-v1"
-    (tmp_path / "my_envs.py").touch()
+    run, name = tmp_path / "run", "own_envs:Pendulum-v1"
+    (tmp_path / "own_envs.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     shutil.copytree(pendulum, run)
     (run / "config.toml").write_text((run / "config.toml").read_text().replace("Pendulum-v1", name))
     for command in (["eval", run], ["predict", run], ["train", "ppo", "--run", run]):
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / command[0]))
         assert_refused(cli(*command, status=2), "config.toml", f"--env {name}")
-        assert "my_envs" not in sys.modules
+        assert "own_envs" not in sys.modules
         cli(*command, "--env", name)
-        assert sys.modules.pop("my_envs")
+        assert sys.modules.pop("own_envs")
     cli("eval", run)  # now that the user has named it
 
 

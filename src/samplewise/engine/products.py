@@ -35,7 +35,8 @@ class Products:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         has_matrices = any(each.ndim == 2 and each.numel() >= _SMALLEST_WEIGHT for each in _weights(model))
-        self._depth = int(device.type == "cpu" and has_matrices and is_mkl_slow() and torch.backends.mkldnn.enabled)
+        is_allowed = device.type == "cpu" and bool(torch.backends.mkldnn.enabled)
+        self._depth = int(is_allowed and has_matrices and is_mkl_slow())
         if self._depth:
             _register()
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samplewise.errors import require
 from samplewise.tensors import Box, loaded, named_modules, plain_name, unread
 
 _WRAPPED = re.compile(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+)\.")
@@ -57,10 +58,8 @@ def _is_ignored(name: str, model: Any) -> bool:
 
 def _converted(weights: dict[str, Any], model: Any, own: dict[str, Any]) -> dict[str, Any]:
     """Apply the model's own table of renamings and merges. A merged tensor is made only when it is read."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    table = get_model_conversion_mapping(model)
+    loading = require("transformers.core_model_loading", extra="huggingface")
+    table = require("transformers.conversion_mapping", extra="huggingface").get_model_conversion_mapping(model)
     renamings = [each for each in table if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in table if isinstance(each, loading.WeightConverter)]
     result, merges = {}, dict[str, list[tuple[str, str]]]()

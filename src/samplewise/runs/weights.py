@@ -8,6 +8,7 @@ import copy
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,8 +49,8 @@ def restore_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
         if isinstance(value, Tensor) and isinstance(own.get(name), Tensor) and own[name].is_meta:
             replace_values(own[name], loaded(value).to(own[name].dtype, copy=True))
             continue
-        if id(own.get(name)) not in live and _are_equal(own.get(name), value):
-            continue  # a quantized layer lists its scales, but may refuse to take them back
+        if id(own.get(name)) not in live and _is_unchanged_note(model, name, own.get(name), value):
+            continue
         if not isinstance(value, Flattened):
             state[name] = placed_like(own.get(name), value) if isinstance(value, Tensor) else value
             continue
@@ -59,7 +60,12 @@ def restore_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
     model.load_state_dict(state, strict=False)
 
 
-def _are_equal(own: object, saved: object) -> bool:
+def _is_unchanged_note(model: nn.Module, name: str, own: object, saved: object) -> bool:
+    """bitsandbytes lists scales that are no attribute of the layer, and may refuse to take them back."""
+    with suppress(AttributeError):
+        path, _, attribute = name.rpartition(".")
+        getattr(model.get_submodule(path), attribute)
+        return False
     if (
         type(own) is not Tensor
         or type(saved) is not Tensor

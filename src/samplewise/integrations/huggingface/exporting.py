@@ -14,7 +14,7 @@ import samplewise as sw
 from samplewise.errors import require
 from samplewise.integrations.huggingface.piecewise import is_unread, reading_on_demand, unread_model, write_by_layer
 from samplewise.integrations.huggingface.sampling import context_limit
-from samplewise.integrations.huggingface.ways import base_of
+from samplewise.integrations.huggingface.ways import base_of, keep_four_bit_layers
 
 _SAMPLED = 4096
 _MOST_LOST = 0.01
@@ -56,6 +56,7 @@ def export(
     for parameter in model.parameters():
         if parameter.is_floating_point() and not is_unread(parameter):
             parameter.data = parameter.data.float()
+    keep_four_bit_layers(model)
     expected = _logits(model.eval(), tokens)
 
     by_layer, adapters = any(map(is_unread, model.parameters())), _take_off_unread_layers(base_of(model))

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from samplewise.integrations.huggingface.lean_layers import apart_from_trained_tokens
+
 Score = Callable[[Tensor, slice], Tensor]
 """From these scored tokens' logits to values of shape [tokens, columns]. Only the first column is differentiated."""
 
 # Above 32 MB, glibc maps each allocation anew, and every page then faults.
-_LOGITS_AT_ONCE = {"cpu": 8_000_000}
-_LOGITS_AT_ONCE_ELSEWHERE = 1 << 28
+_LOGIT_BYTES = {"cpu": 31 << 20}
+_LOGIT_BYTES_ELSEWHERE = 1 << 30
+_LOGITS_IN_CACHE = 1 << 19
 _FEWEST_TOKENS = 128
 
 
@@ -28,9 +31,14 @@ class Head:
     scale: float = 1.0
     cap: float | None = None
 
+    @property
+    def is_plain(self) -> bool:
+        return self.scale == 1 and self.cap is None
+
     def finish(self, raw: Tensor) -> Tensor:
-        logits = wide(raw) if self.scale == 1 else wide(raw) * self.scale
-        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+        """Return the logits. If the model leaves them as they are, they may have only 16 bits."""
+        logits = raw if self.scale == 1 else wide(raw) * self.scale
+        return logits if self.cap is None else self.cap * torch.tanh(wide(logits) / self.cap)
 
     @contextmanager
     def replaced(self, function: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]) -> Iterator[None]:
@@ -45,7 +53,11 @@ class Head:
                 self.layer.forward = own
 
     def scores(self, forward: Callable[[Tensor], Tensor], hidden: Tensor, score: Score) -> Tensor:
-        most = _LOGITS_AT_ONCE.get(hidden.device.type, _LOGITS_AT_ONCE_ELSEWHERE) // self.width
+        is_trained = any(each.requires_grad for each in self.layer.parameters())
+        if (apart := apart_from_trained_tokens(self.layer, hidden)) is not None:
+            (forward, hidden), is_trained = apart, False
+        itemsize = 2 if hidden.is_cpu and torch.is_autocast_enabled("cpu") and self.is_plain else 4
+        most = _LOGIT_BYTES.get(hidden.device.type, _LOGIT_BYTES_ELSEWHERE) // itemsize // self.width
         parts = -(-len(hidden) // max(_FEWEST_TOKENS, most))
         size = -(-len(hidden) // parts) if parts else 1
 
@@ -54,7 +66,7 @@ class Head:
 
         if not torch.is_grad_enabled() or parts <= 1:
             return torch.cat([of_chunk(chunk, number) for number, chunk in enumerate(hidden.split(size))])
-        if any(each.requires_grad for each in self.layer.parameters()):
+        if is_trained:
             # The layer's own gradient depends on each token's weight in the loss, which only the backward pass knows.
             again = partial(checkpoint, of_chunk, use_reentrant=False)
             return torch.cat([again(chunk, number) for number, chunk in enumerate(hidden.split(size))])
@@ -84,25 +96,34 @@ class _WithSlopes(torch.autograd.Function):
 
 
 class _Picked(torch.autograd.Function):
-    """Autograd's `log_softmax` and `gather` would fill three more tensors of the logits' size."""
+    """Autograd's `log_softmax` and `gather` would fill five tensors of the logits' size, in float32."""
 
     @staticmethod
-    def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        all_log_probs = logits.log_softmax(-1)
-        context.save_for_backward(all_log_probs, targets)
-        return all_log_probs.gather(-1, targets)
+    def forward(context: Any, logits: Tensor, targets: Tensor, keeps_slopes: bool) -> Tensor:
+        rows = max(torch.get_num_threads(), _LOGITS_IN_CACHE // logits.shape[1] if logits.is_cpu else len(logits))
+        values, slopes = [], torch.empty_like(logits if keeps_slopes else logits[:, :0])
+        for some, own, own_slopes in zip(logits.split(rows), targets.split(rows), slopes.split(rows), strict=True):
+            all_log_probs = wide(some).log_softmax(-1)
+            values.append(all_log_probs.gather(-1, own))
+            if keeps_slopes:
+                own_slopes.copy_(all_log_probs.exp_().scatter_(-1, own, values[-1].expm1()))
+        context.save_for_backward(slopes)
+        return torch.cat(values)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        all_log_probs, targets = context.saved_tensors
-        return all_log_probs.exp().mul_(-gradient).scatter_add_(-1, targets, gradient), None
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        [slopes] = context.saved_tensors
+        return slopes * -gradient.to(slopes.dtype), None, None
 
 
 def picked(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return each target's log-probability, in the shape [tokens, 1]."""
+    """Return each target's log-probability, in the shape [tokens, 1], in float32 or wider."""
     if torch.compiler.is_compiling():
-        return logits.log_softmax(-1).gather(-1, targets[:, None])
-    values: Tensor = _Picked.apply(logits, targets[:, None])  # type: ignore[no-untyped-call]
+        return wide(logits).log_softmax(-1).gather(-1, targets[:, None])
+    if logits.dtype is torch.float16:  # most probabilities would underflow before the loss scale reaches them
+        logits = logits.float()
+    values: Tensor = _Picked.apply(logits, targets[:, None], logits.requires_grad)  # type: ignore[no-untyped-call]
     return values
 
 
@@ -110,14 +131,23 @@ def wide(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def find_head(layer: nn.Module | None, logits_of: Callable[[], Tensor], shape: torch.Size) -> Head | None:
+def find_head(layer: nn.Module | None, logits_of: Callable[[], Tensor]) -> Head | None:
     """Learn what the model does after `layer` by putting known values there, since each config has its own names."""
-    if layer is None or shape.numel() < 16:
+    given: list[Tensor] = []
+
+    def known_values(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        shape = forward(hidden).shape
+        known = torch.linspace(-40, 40, shape.numel(), dtype=torch.float64, device="cpu")
+        known[:2] = torch.tensor([2.0**-30, 2.0**40])
+        given.append(known.view(shape))
+        return given[0].to(hidden.device, copy=True)
+
+    if layer is None:
         return None
-    known = torch.linspace(-40, 40, shape.numel(), dtype=torch.float64, device="cpu")
-    known[:2] = torch.tensor([2.0**-30, 2.0**40])
-    with Head(layer, 0).replaced(lambda _, hidden: known.to(hidden.device).view(*hidden.shape[:-1], -1).clone()):
-        seen = logits_of().flatten().double().cpu()
-    scale, limit = float(seen[0] / known[0]), float(seen[1])
-    head = Head(layer, shape[-1], scale, limit if limit < 1e6 else None)
-    return head if torch.allclose(head.finish(known), seen, rtol=1e-5, atol=1e-5) else None
+    with Head(layer, 0).replaced(known_values):
+        seen = logits_of().double().cpu()
+    if [each.shape for each in given] != [seen.shape]:
+        return None
+    scale, limit = float(seen.flatten()[0] / 2.0**-30), float(seen.flatten()[1])
+    head = Head(layer, seen.shape[-1], scale, limit if limit < 1e6 else None)
+    return head if torch.allclose(head.finish(given[0]), seen, rtol=1e-5, atol=1e-5) else None

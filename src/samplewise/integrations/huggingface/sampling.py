@@ -53,7 +53,7 @@ def sample(
     keys = (int(sw.digest(seed, number)[:16], 16) for seed in seeds for number in range(count))
     uniforms = np.stack([np.random.RandomState(divmod(key, 1 << 32)).random(rooms.max()) for key in keys])
     drawing = _Drawing(uniforms, temperature, top_k, rooms, [*(end_tokens(model) if stop is None else stop)])
-    with torch.no_grad(), in_eval_mode(model):
+    with torch.no_grad(), in_eval_mode(model), ways_of(model).lean_layers.used():
         if ways_of(model).takes_trees and model.device.type == "cpu":
             with suppress(IndexError):  # the model's mask looks its tokens up in a table of the current pass
                 _by_tree(model, tokens, tree_drawing := replace(drawing))

@@ -60,7 +60,7 @@ def log_probs(model: Any, batch: Batch, *, temperature: float = 1.0) -> Tensor:
     scored = _scored(targets)
 
     def score(logits: Tensor, rows: slice) -> Tensor:
-        return picked(logits if temperature == 1 else logits / temperature, scored.targets[rows])
+        return picked(logits if temperature == 1 else wide(logits) / temperature, scored.targets[rows])
 
     values = scored.spread(_scores(model, batch, targets, scored, score)[:, 0], targets)
     return values if "shift_labels" in batch else F.pad(values[:, :-1], (1, 0))
@@ -84,7 +84,7 @@ def distillation(teacher: Any, *, weight: float = 0.5, temperature: float = 1.0)
             with torch.no_grad():
                 theirs = taught(rows)
             words = min(logits.shape[1], theirs.shape[1])  # models of one family pad their tables differently
-            ours, theirs = ((each[:, :words] / temperature).log_softmax(-1) for each in (logits, theirs))
+            ours, theirs = ((wide(each[:, :words]) / temperature).log_softmax(-1) for each in (logits, theirs))
             divergence = F.kl_div(ours, theirs, reduction="none", log_target=True).sum(-1, keepdim=True)
             surprise = -picked(logits, scored.targets[rows])
             return torch.cat([weight * temperature**2 * divergence + (1 - weight) * surprise, divergence, surprise], 1)
@@ -128,11 +128,11 @@ def _scored(targets: Tensor) -> _Scored:
 
 
 def _scores(model: Any, batch: Batch, targets: Tensor, scored: _Scored, score: Score) -> Tensor:
-    head = ways_of(model).head
+    head = (ways := ways_of(model)).head
 
     def of_pass(laid_out: _Pass) -> Tensor:
         if head is None:
-            return score(wide(_of_scored(laid_out.call().logits, laid_out, targets, scored)), slice(None))
+            return score(_of_scored(laid_out.call().logits, laid_out, targets, scored), slice(None))
         found = []
 
         def in_place_of_logits(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
@@ -145,7 +145,8 @@ def _scores(model: Any, batch: Batch, targets: Tensor, scored: _Scored, score: S
         values: Tensor = found[0] + returned.flatten()[:0].sum()
         return values
 
-    values: Tensor = _passing(model, batch, targets, scored, of_pass)
+    with ways.lean_layers.used():
+        values: Tensor = _passing(model, batch, targets, scored, of_pass)
     return values
 
 
@@ -161,7 +162,7 @@ def _logits_on_demand(model: Any, batch: Batch, targets: Tensor, scored: _Scored
         return _of_scored(found[0], laid_out, targets, scored)
 
     kept = _passing(model, batch, targets, scored, of_pass)
-    return lambda rows: wide(kept[rows]) if head is None else head.finish(head.layer(kept[rows]))
+    return lambda rows: kept[rows] if head is None else head.finish(head.layer(kept[rows]))
 
 
 def _passing(model: Any, batch: Batch, targets: Tensor, scored: _Scored, of_pass: Callable[[_Pass], Tensor]) -> Any:

@@ -1,20 +1,25 @@
 """Which short cuts a model allows. No attribute tells, so each is tried once, beside the model's plain pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from samplewise.integrations.huggingface.attention import TreeLayout
 from samplewise.integrations.huggingface.heads import Head, find_head, wide
+from samplewise.integrations.huggingface.lean_layers import LeanLayers
 from samplewise.integrations.huggingface.trees import Tree
 
 _HALF = 4
+_NARROW = (torch.bfloat16, torch.float16)
 _ROWS = np.array([[1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 0, 5], [1, 2, 6, 6, 3, 1]])
 
 
@@ -22,6 +27,7 @@ _ROWS = np.array([[1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 0, 5], [1, 2, 6, 6, 3, 1]])
 class Ways:
     head: Head | None = None
     takes_trees: bool = False
+    lean_layers: LeanLayers = field(default_factory=LeanLayers)
     draws: dict[bool, bool] = field(default_factory=dict)
     """Whether the latest pass in training mode, or in eval mode, drew random numbers."""
 
@@ -44,16 +50,17 @@ def ways_of(model: Any) -> Ways:
     base = base_of(model)
     ways = _known.get(base)
     if ways is None or (ways.head is not None and ways.head.layer is not base.get_output_embeddings()):
-        with _on_trial(model):
-            ways = _known[base] = _try_ways(model, base)
+        with _on_trial(model) as arithmetic:
+            ways = _known[base] = _try_ways(model, base, arithmetic)
     return ways
 
 
-def _try_ways(model: Any, base: Any) -> Ways:
-    ways, rows = Ways(), _ROWS % base.config.get_text_config().vocab_size
+def _try_ways(model: Any, base: Any, arithmetic: "_InFloat32") -> Ways:
+    ways, words = Ways(lean_layers=LeanLayers(model.modules())), base.config.get_text_config().vocab_size
+    rows = (_ROWS + words // 8) % words  # the first tokens are special, and some models are very sensitive to those
 
-    def plain() -> Tensor:
-        return wide(model(input_ids=torch.tensor(rows, device=model.device), use_cache=False).logits)
+    def plain(tokens: np.ndarray) -> Tensor:
+        return wide(model(input_ids=torch.tensor(tokens, device=model.device), use_cache=False).logits)
 
     def as_tree(tokens: np.ndarray, stride: int = 1) -> Tensor:
         tree = Tree([np.stack([row, stride * np.arange(len(row))], 1) for row in tokens])
@@ -61,19 +68,45 @@ def _try_ways(model: Any, base: Any) -> Ways:
         return wide(TreeLayout(tree).run(model, base.config, *inputs).logits)[0, np.stack(tree.paths)]
 
     # An architecture may fail in any way on inputs that it was not written for. It then takes the plain way.
-    with suppress(Exception):
-        expected = plain()
-        with suppress(Exception):
-            ways.head = find_head(base.get_output_embeddings(), plain, expected.shape)
-        found, changed = as_tree(rows), rows.copy()
+    with suppress(Exception), ways.lean_layers.used():
+        ways.head = find_head(base.get_output_embeddings(), partial(plain, rows))
+    headless = nullcontext() if ways.head is None else ways.head.replaced(lambda _, hidden: hidden)
+    with suppress(Exception), ways.lean_layers.used(), headless:
+        expected, found, changed = plain(rows), as_tree(rows), rows.copy()
         changed[0, 3:] = rows[0, :2:-1]  # this branch still comes first, so a recurrent layer carries it to the others
-        moved, rounding = (as_tree(changed) - found).abs(), _rounding(base)
+        moved, rounding = (as_tree(changed) - found).abs(), arithmetic.rounding
         ways.takes_trees = bool(
             (found - expected).norm() <= 8 * rounding * (expected - expected.mean(-1, keepdim=True)).norm()
             and moved[1:].max() <= rounding * moved[0].max()
             and not torch.equal(as_tree(rows, stride=2), found)  # or else it counts the tokens itself
         )
     return ways
+
+
+class _InFloat32(TorchFunctionMode):
+    """Widens 16-bit weights as they are used. Their rounding could hide a difference, or grow into one."""
+
+    _coarsest = torch.float32
+
+    @property
+    def rounding(self) -> float:
+        """Experts see the tokens in other groups each time. A model may also cast its results to 16 bits itself."""
+        return float(torch.finfo(self._coarsest).eps ** 0.5 / (4 if self._coarsest in _NARROW else 32))
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords, name = keywords or {}, getattr(function, "__name__", "")
+        is_wide = any(isinstance(x, Tensor) and x.dtype is torch.float32 for x in (*arguments, *keywords.values()))
+        if not is_wide or name.endswith("_") != name.endswith("__") or name.startswith("__set"):
+            result = function(*arguments, **keywords)
+            return wide(result) if function is F.embedding else result
+        result = function(*map(_widened, arguments), **{key: _widened(each) for key, each in keywords.items()})
+        if isinstance(result, Tensor) and result.dtype in _NARROW:
+            self._coarsest = result.dtype
+        return result
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in _NARROW else value
 
 
 def keeps_documents_apart(model: Any) -> bool:
@@ -91,9 +124,9 @@ def keeps_documents_apart(model: Any) -> bool:
 
     if (base := base_of(model)) not in _apart:
         words = base.config.get_text_config().vocab_size
-        with _on_trial(model):
+        with _on_trial(model) as arithmetic:
             change = (logits_after(2) - logits_after(7)).abs()
-        _apart[base] = change.ndim == 2 and bool(change[-_HALF:].max() <= _rounding(base) * change[:-_HALF].max())
+        _apart[base] = change.ndim == 2 and bool(change[-_HALF:].max() <= arithmetic.rounding * change[:-_HALF].max())
     return _apart[base]
 
 
@@ -109,12 +142,6 @@ def unless_random(model: Any, ways: Ways, short_cut: Callable[[], Tensor], plain
     return plain() if draws else short_cut()
 
 
-def _rounding(base: Any) -> float:
-    """Experts see the tokens in other groups each time, which changes the rounding."""
-    coarsest = max(torch.finfo(each.dtype).eps for each in base.parameters() if each.is_floating_point())
-    return float(max(coarsest, torch.finfo(torch.float32).eps) ** 0.5 / (4 if coarsest > 1e-4 else 32))
-
-
 @contextmanager
 def in_eval_mode(model: Any) -> Iterator[None]:
     """A model's own `train` may do more than switch modes, such as fetch kernels."""
@@ -128,17 +155,23 @@ def in_eval_mode(model: Any) -> Iterator[None]:
             module.training = True
 
 
-@contextmanager
-def _on_trial(model: Any) -> Iterator[None]:
-    """Without dropout or autocast, and leaving the run's random numbers alone."""
-    device = model.device
-    for module in model.modules():  # in eval mode, such a 4-bit layer repacks itself into a form with no gradient
+def keep_four_bit_layers(model: Any) -> None:
+    """In eval mode on some CPUs, these repack themselves into a form that has no gradient, and is merged wrongly."""
+    for module in model.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
+
+
+@contextmanager
+def _on_trial(model: Any) -> Iterator[_InFloat32]:
+    """Without dropout or autocast, and leaving the run's random numbers alone."""
+    device = model.device
+    keep_four_bit_layers(model)
     with (
         in_eval_mode(model),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        _InFloat32() as arithmetic,
     ):
-        yield
+        yield arithmetic

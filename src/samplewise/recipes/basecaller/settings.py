@@ -125,7 +125,7 @@ class Settings(RecipeSettings):
     min_identity: float = Labelling.min_identity
     """Training leaves out a read whose mapped call has a lower identity."""
     flow_cell: str | None = None
-    """The flow cell of Bonito's or Chiron's files, such as FLO-MIN106. Calling warns of reads from another pore."""
+    """The flow cell of Bonito's or Chiron's files, such as FLO-MIN106. Calling refuses reads from another pore."""
     sample_rate: int | None = None
     """The sample rate of Bonito's or Chiron's files. By default, it and --flow-cell are those of the raw reads."""
 

@@ -40,7 +40,7 @@ class Settings(Grouping, PathColumn, TextColumn, AdamWSettings):
     max_length: float = 30.0
     """The most seconds that the model hears at once. A longer utterance is cut at pauses, and cannot be trained on."""
     backbone: str | None = None
-    """Fine-tune this wav2vec2 model: a name on the Hugging Face Hub, or a folder. Also --model."""
+    """Fine-tune this wav2vec2 model: a name on the Hugging Face Hub, or a folder."""
     sample_rate: int | None = None
     """Resample all audio to this. By default the backbone's rate, or the commonest in training, up to 16000."""
     layers: int = 1
