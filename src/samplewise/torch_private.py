@@ -55,6 +55,12 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return result
 
 
+def onednn_packed(weight: Tensor, rows: int) -> Tensor:
+    """Return a copy in the order in which `onednn_linear` reads it, for inputs of about that many rows."""
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return packed
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Say whether anything listens to the optimizer's `step`. If we cannot tell, it might."""
     try:

@@ -10,11 +10,11 @@ from torch import nn
 from samplewise.data.batches import Batches
 from samplewise.data.source import MicroBatch
 from samplewise.engine.inventory import Inventory
-from samplewise.engine.products import Products
 from samplewise.learners.learner import Learner
 from samplewise.parallel.strategy import Strategy
 from samplewise.parallel.votes import Votes
 from samplewise.parallel.workers import Workers
+from samplewise.products import Products
 from samplewise.seeds import Seeder
 
 Pass = Callable[[MicroBatch], object]

@@ -37,7 +37,6 @@ from samplewise.engine.loop.step import Step
 from samplewise.engine.persistence.resuming import Origin, Resumption, Stage
 from samplewise.engine.persistence.saving import Saver
 from samplewise.engine.persistence.state import RunState, Stateful
-from samplewise.engine.products import Products
 from samplewise.engine.update.phase import Learners, Phase, learners_by_phase
 from samplewise.engine.update.precision import Precision, autocast_type
 from samplewise.engine.update.update import Update
@@ -50,6 +49,7 @@ from samplewise.parallel import votes
 from samplewise.parallel.choice import choose_strategy
 from samplewise.parallel.process import follows_script_seed, settle
 from samplewise.parallel.sharded.options import Shard
+from samplewise.products import Products
 from samplewise.runs.folder import RunFolder
 from samplewise.runs.reading import load_weights
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from samplewise import seeds
 from samplewise.clock import Span
 from samplewise.errors import UserError
-from samplewise.parallel import joining
+from samplewise.parallel import heap, joining
 from samplewise.parallel.workers import Workers
 
 _TIMEOUT = "SAMPLEWISE_TIMEOUT"
@@ -65,6 +65,8 @@ def settle(seed: int | None, device: str | torch.device | None) -> tuple[int, to
     if _process.seed is None and (seed is not None or _script_seed() is None) and not _process.has_seeded:
         _seed_all(check_seed(seed or 0))
     _check_own_gpu(chosen)
+    if chosen.type == "cpu":
+        heap.keep_freed_memory()
     return current_workers().from_leader(current_seed) if seed is None else check_seed(seed), chosen
 
 

@@ -20,7 +20,7 @@ from samplewise.errors import require
 from samplewise.integrations.huggingface.trees import Branch, Tree
 
 _NAME = "samplewise_tree"
-_QUERIES_AT_ONCE = 256
+_QUERIES_AT_ONCE = 128
 _WITHOUT_EFFECT = frozenset(
     {"sliding_window", "position_ids", "use_cache", "cache_position", "return_dict", "logits_to_keep", "labels"}
     | {"output_attentions", "output_hidden_states", "output_router_logits"}
@@ -41,11 +41,14 @@ class Scoring(NamedTuple):
     sinks: Tensor | None
 
     def weights(self, products: Tensor, bias: Tensor | None) -> Tensor:
-        """`products` are scaled, and have the shape [..., key heads, query heads of each, queries, keys]."""
+        """`products` are scaled, and have the shape [..., key heads, query heads of each, queries, keys].
+
+        They are used up. `bias` is for the last keys.
+        """
         if self.softcap:
             products = self.softcap * torch.tanh(products / self.softcap)
-        if bias is not None:
-            products = products + bias
+        if bias is not None:  # a constant, so autograd need not know
+            products.detach()[..., products.shape[-1] - bias.shape[-1] :].add_(bias)
         if self.sinks is None:
             weights = products.softmax(-1)
         else:
@@ -135,7 +138,8 @@ class TreeLayout(Layout):
 
 class _Bias(NamedTuple):
     values: Tensor
-    is_triangle: bool
+    is_causal: bool
+    """Whether each query sees all keys before it."""
 
 
 def _bias(mask: Mask, branch: Branch, like: Tensor) -> _Bias:
@@ -144,7 +148,7 @@ def _bias(mask: Mask, branch: Branch, like: Tensor) -> _Bias:
         sees, causal = mask.sees(places[branch.depth :, None], places[None]), places[branch.depth :, None] >= places
         if (sees > causal).any():
             raise Unsupported("the model looks ahead")
-        mask.kept[key] = _Bias(as_bias(sees, like), not branch.depth and torch.equal(sees, causal))
+        mask.kept[key] = _Bias(as_bias(sees, like), torch.equal(sees, causal))
     bias: _Bias = mask.kept[key]
     return bias
 
@@ -154,9 +158,10 @@ def as_bias(sees: Tensor, like: Tensor) -> Tensor:
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, bias: _Bias, scoring: Scoring) -> Tensor:
-    added = None if bias.is_triangle else bias.values
+    is_triangle = bias.is_causal and key.shape[2] == query.shape[2]
+    added = None if is_triangle else bias.values
     return F.scaled_dot_product_attention(
-        query, key, value, added, scoring.dropout, bias.is_triangle, scale=scoring.scale, enable_gqa=True
+        query, key, value, added, scoring.dropout, is_triangle, scale=scoring.scale, enable_gqa=True
     )
 
 
@@ -167,7 +172,7 @@ def _by_products(query: Tensor, key: Tensor, value: Tensor, bias: _Bias, scoring
         stop = start + block.shape[1]
         keys, values = (each[0] if stop == query.shape[2] else each[0, :, : depth + stop] for each in (key, value))
         products = (block.reshape(heads, -1, block.shape[-1]) @ keys.mT).unflatten(1, (-1, stop - start))
-        weights = scoring.weights(products, bias.values[start:stop, : depth + stop])
+        weights = scoring.weights(products, bias.values[start:stop, (depth + start) * bias.is_causal : depth + stop])
         outputs.append((weights.flatten(1, 2) @ values).view(1, len(block), stop - start, -1))
         start = stop
     return _joined(outputs, 2)

@@ -64,7 +64,7 @@ class Head:
         def of_chunk(chunk: Tensor, number: int) -> Tensor:
             return score(self.finish(forward(chunk)), slice(number * size, (number + 1) * size))
 
-        if not torch.is_grad_enabled() or parts <= 1:
+        if not torch.is_grad_enabled() or parts <= is_trained:
             return torch.cat([of_chunk(chunk, number) for number, chunk in enumerate(hidden.split(size))])
         if is_trained:
             # The layer's own gradient depends on each token's weight in the loss, which only the backward pass knows.
@@ -106,7 +106,7 @@ class _Picked(torch.autograd.Function):
             all_log_probs = wide(some).log_softmax(-1)
             values.append(all_log_probs.gather(-1, own))
             if keeps_slopes:
-                own_slopes.copy_(all_log_probs.exp_().scatter_(-1, own, values[-1].expm1()))
+                own_slopes.copy_(all_log_probs.exp_().scatter_(-1, own, values[-1].expm1()).neg_())
         context.save_for_backward(slopes)
         return torch.cat(values)
 
@@ -114,7 +114,8 @@ class _Picked(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         [slopes] = context.saved_tensors
-        return slopes * -gradient.to(slopes.dtype), None, None
+        is_one = gradient.is_cpu and bool((gradient == 1).all())
+        return slopes if is_one else slopes * gradient.to(slopes.dtype), None, None
 
 
 def picked(logits: Tensor, targets: Tensor) -> Tensor:

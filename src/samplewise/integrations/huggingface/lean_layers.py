@@ -4,9 +4,10 @@ A LoRA layer casts its input to float32 and back, and keeps that copy. A table w
 each call, and gets a gradient for all of its rows.
 """
 
+import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from samplewise.errors import require
+from samplewise.integrations.huggingface.norms import lean_norm
+from samplewise.products import packed_linear
+
 Forward = Callable[[Tensor], Tensor]
+_MOST_PACKED_BYTES = 1 << 30
 _REPEATS = "_gradient_checkpointing_func"
 
 
@@ -24,14 +30,17 @@ class LeanLayers:
     def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
         self._makers: dict[nn.Module, Callable[[Any], Forward | None]] = {}
         self._blocks: list[nn.Module] = []
-        if (peft := sys.modules.get("peft")) is not None:
-            kinds = {peft.tuners.lora.Linear: _lora, peft.tuners.trainable_tokens.TrainableTokensLayer: _tokens}
-            block = sys.modules["transformers"].GradientCheckpointingLayer
-            for module in modules:
-                if type(module) in kinds and "forward" not in vars(module):
-                    self._makers[module] = kinds[type(module)]
-                elif isinstance(module, block):
-                    self._blocks.append(module)
+        peft, block = sys.modules.get("peft"), require("transformers", extra="huggingface").GradientCheckpointingLayer
+        kinds = (
+            {peft.tuners.lora.Linear: _lora, peft.tuners.trainable_tokens.TrainableTokensLayer: _tokens} if peft else {}
+        )
+        for module in modules:
+            if isinstance(module, block):
+                self._blocks.append(module)
+            elif type(module) in kinds and "forward" not in vars(module):
+                self._makers[module] = kinds[type(module)]
+            elif type(module).__name__.endswith("RMSNorm") and _is_usual_norm(module) and (lean := lean_norm(module)):
+                self._makers[module] = partial(_norm, lean)
 
     @contextmanager
     def used(self, *, in_both_passes: bool = False) -> Iterator[None]:
@@ -43,14 +52,8 @@ class LeanLayers:
         ]
         repeated = [block for block in self._blocks if changes and _REPEATS in vars(block)]
         changes += [(block, _REPEATS, partial(self._checkpoint, vars(block)[_REPEATS], block)) for block in repeated]
-        earlier = [(vars(module), name, vars(module).get(name)) for module, name, _ in changes]
-        for module, name, value in changes:
-            vars(module)[name] = value
-        try:
+        with _changed(changes):
             yield
-        finally:
-            for attributes, name, value in earlier:
-                attributes.pop(name) if value is None else attributes.update({name: value})
 
     def _checkpoint(self, stock: Any, block: nn.Module, function: Any, *arguments: Any, **options: Any) -> Any:
         """The backward pass calls the block again, and must find the same layers."""
@@ -62,6 +65,54 @@ class LeanLayers:
                 return function(*given)
 
         return stock(leanly, *arguments, **options)
+
+
+@contextmanager
+def packed(model: nn.Module, rows: int) -> Iterator[None]:
+    """For many passes of few rows, without gradients, the linear layers use packed copies of their weights.
+
+    An adapter's second factor is packed beside the weight, and its first factor's result stands beside the input.
+    """
+    changes, room = [], _MOST_PACKED_BYTES
+    adapted = {layer.base_layer: layer for layer in model.modules() if _is_plain_lora(layer)}
+    for base in model.modules():
+        if not (_is_linear(base) and _is_bare(base) and (room := room - base.weight.nbytes) >= 0):
+            continue
+        dtype = _computing_type(base.weight)
+        weight, bias = _weight_of(base).to(dtype), None if base.bias is None else base.bias.to(dtype)
+        if (layer := adapted.get(base)) is None:
+            if linear := packed_linear(weight, bias, rows):
+                changes.append((base, "forward", linear))
+            continue
+        [name] = layer.active_adapters
+        up = (layer.scaling[name] * layer.lora_B[name].weight).to(dtype)
+        if linear := packed_linear(torch.cat([weight, up], 1), bias, rows):
+            changes.append((layer, "forward", partial(_beside, linear, layer.lora_A[name].weight.to(dtype))))
+    with _changed(changes):
+        yield
+
+
+def _beside(linear: Forward, down: Tensor, inputs: Tensor) -> Tensor:
+    return linear(torch.cat([inputs.to(down.dtype), F.linear(inputs, down)], -1))
+
+
+@contextmanager
+def _changed(changes: Sequence[tuple[nn.Module, str, Any]]) -> Iterator[None]:
+    earlier = [(vars(module), name, vars(module).get(name)) for module, name, _ in changes]
+    for module, name, value in changes:
+        vars(module)[name] = value
+    try:
+        yield
+    finally:
+        for attributes, name, value in earlier:
+            attributes.pop(name) if value is None else attributes.update({name: value})
+
+
+def without_adapters(model: nn.Module) -> AbstractContextManager[None]:
+    """`disable_adapter` inspects the whole model several times, and freezes and thaws its adapters."""
+    peft = require("peft", extra="huggingface")
+    kinds = peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.AuxiliaryTrainingWrapper
+    return _changed([(layer, "_disable_adapters", True) for layer in model.modules() if isinstance(layer, kinds)])
 
 
 def apart_from_trained_tokens(head: Any, hidden: Tensor) -> tuple[Forward, Tensor] | None:
@@ -85,6 +136,19 @@ def _either(lean: Forward, layer: nn.Module, in_both_passes: bool, /, *arguments
         if is_safe and not options and len(arguments) == 1
         else type(layer).forward(layer, *arguments, **options)
     )
+
+
+def _is_usual_norm(layer: nn.Module) -> bool:
+    weight = getattr(layer, "weight", None)
+    return type(weight) is nn.Parameter and weight.is_cpu and weight.itemsize <= 4 and _takes_one_tensor(layer)
+
+
+def _takes_one_tensor(layer: nn.Module) -> bool:
+    return len(inspect.signature(layer.forward).parameters) == 1
+
+
+def _norm(lean: Forward, layer: Any) -> Forward | None:
+    return lean if layer.weight.is_cpu and layer.weight.itemsize <= 4 else None
 
 
 def _tokens(layer: Any) -> Forward | None:
@@ -115,30 +179,30 @@ def _trained_rows(layer: Any) -> tuple[Tensor, Tensor, Tensor | None] | None:
     return tokens, layer.trainable_tokens_delta[name].to(base.weight.dtype), None if bias is None else bias[tokens]
 
 
-def _lora(layer: Any) -> Forward | None:
-    name = _only_adapter(layer, layer.lora_A)
-    if name is None or name in layer.lora_variant or (layer.training and getattr(layer.lora_dropout[name], "p", 0)):
-        return None
+def _is_plain_lora(layer: Any) -> bool:
+    peft = sys.modules.get("peft")
+    if not peft or type(layer) is not peft.tuners.lora.Linear or (name := _only_adapter(layer, layer.lora_A)) is None:
+        return False
     base, down, up = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else down.weight.dtype
-    is_linear = type(base) is nn.Linear or type(base).__name__ == "Conv1D"
-    if not (is_linear and base.weight.dtype is dtype and up.bias is None and _is_bare(down) and _is_bare(up)):
+    if name in layer.lora_variant or (layer.training and getattr(layer.lora_dropout[name], "p", 0)):
+        return False
+    is_alike = _is_linear(base) and base.weight.dtype is _computing_type(down.weight)
+    return is_alike and up.bias is None and _is_bare(down) and _is_bare(up)
+
+
+def _lora(layer: Any) -> Forward | None:
+    if not _is_plain_lora(layer):
         return None
-    weights = base.weight if layer.fan_in_fan_out else base.weight.T, base.bias, down.weight.T, up.weight.T
-    scale = layer.scaling[name]
-    product: Callable[..., Tensor] = _Lora.apply
-    if not torch.is_grad_enabled():  # sampling makes many calls, and casts only once
-        weights, product = (*weights[:2], *(each.to(dtype) for each in weights[2:])), _adapted
+    [name], base = layer.active_adapters, layer.base_layer
+    down, up = layer.lora_A[name], layer.lora_B[name]
+    weights = _weight_of(base).T, base.bias, down.weight.T, up.weight.T, layer.scaling[name]
 
     def forward(inputs: Tensor) -> Tensor:
-        result: Tensor = product(inputs.reshape(-1, inputs.shape[-1]).to(dtype), *weights, scale)
+        rows = inputs.reshape(-1, inputs.shape[-1]).to(weights[0].dtype)
+        result: Tensor = _Lora.apply(rows, *weights)  # type: ignore[no-untyped-call]
         return result.view(*inputs.shape[:-1], -1)
 
     return forward
-
-
-def _adapted(inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    return _plus_adapter(inputs, weight, bias, inputs @ down, up, scale)
 
 
 def _plus_adapter(inputs: Tensor, weight: Tensor, bias: Tensor | None, low: Tensor, up: Tensor, scale: float) -> Tensor:
@@ -177,6 +241,21 @@ def _only_adapter(layer: Any, adapters: Any) -> str | None:
         return None
     is_frozen = not any(each.requires_grad for each in base.parameters())
     return names[0] if is_frozen and _is_bare(base) and base.weight.is_cpu else None
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear or type(layer) is sys.modules["transformers"].Conv1D
+
+
+def _weight_of(linear: Any) -> Tensor:
+    """In the shape [outputs, inputs]."""
+    weight: Tensor = linear.weight
+    return weight if type(linear) is nn.Linear else weight.T
+
+
+def _computing_type(weight: Tensor) -> torch.dtype:
+    is_cast = torch.is_autocast_enabled("cpu") and weight.dtype is not torch.float64
+    return torch.get_autocast_dtype("cpu") if is_cast else weight.dtype
 
 
 def _is_bare(layer: Any) -> bool:

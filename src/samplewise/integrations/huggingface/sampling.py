@@ -1,7 +1,7 @@
 """Drawing continuations from a causal model."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 import samplewise as sw
 from samplewise.integrations.huggingface.attention import Layout, Mask, Scoring, TreeLayout, as_bias
 from samplewise.integrations.huggingface.heads import wide
+from samplewise.integrations.huggingface.lean_layers import packed
 from samplewise.integrations.huggingface.trees import Tree
 from samplewise.integrations.huggingface.ways import base_of, in_eval_mode, ways_of
 
@@ -122,7 +123,8 @@ class _Prompts(TreeLayout):
         self._nodes, self._answers, self._room = pad_sequence([*map(torch.tensor, tree.paths)], True), answers, room
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scoring) -> Tensor:
-        self.caches.append([self._cache(each[0]) for each in (key, value)])
+        # In 16 bits, each step's new shapes would have their own kernels generated.
+        self.caches.append([self._cache(wide(each[0])) for each in (key, value)])
         return super().attend(query, key, value, mask, scoring)
 
     def _cache(self, nodes: Tensor) -> _Cache:
@@ -142,16 +144,17 @@ class _Step(Layout):
         keys, values = next(self._caches)
         step, (rows, heads), longest = self._step, keys.answers.shape[:2], keys.prompts.shape[2]
         keys.answers[:, :, step], values.answers[:, :, step] = key[0].transpose(0, 1), value[0].transpose(0, 1)
-        queries = (query[0].transpose(0, 1) * scoring.scale).reshape(rows, heads, -1, query.shape[-1])
+        queries = (wide(query[0]).transpose(0, 1) * scoring.scale).reshape(rows, heads, -1, query.shape[-1])
         products = [self._times(queries, keys.prompts.mT), queries @ keys.answers[:, :, : step + 1].mT]
         if not mask.kept:
             places, own = torch.arange(longest).expand(rows, -1), self._lengths + torch.arange(step + 1)
             sees = mask.sees(self._lengths + step, torch.cat([places, own], 1))
             sees[:, :longest] &= places < self._lengths
-            mask.kept[None] = as_bias(sees, query)[:, None, None, None]
+            mask.kept[None] = as_bias(sees, queries)[:, None, None, None]
         weights = scoring.weights(torch.cat(products, -1)[..., None, :], mask.kept[None])[..., 0, :]
         output = weights[..., longest:] @ values.answers[:, :, : step + 1]
-        return (output + self._times(weights[..., :longest], values.prompts)).view(1, rows, -1, output.shape[-1])
+        output += self._times(weights[..., :longest], values.prompts)
+        return output.to(query.dtype).view(1, rows, -1, output.shape[-1])
 
     def _times(self, own: Tensor, shared: Tensor) -> Tensor:
         """Multiply each answer's rows, [answers, heads, group, m], by its prompt's matrix, [prompts, heads, m, n]."""
@@ -168,7 +171,13 @@ def _by_tree(model: Any, prompts: list[np.ndarray], drawing: _Drawing) -> None:
     lengths, layout = torch.tensor([*map(len, prompts)]), _Prompts(tree, len(rows), int(drawing.rooms.max()))
     with _logits_only_at(model, [int(path[-1]) for path in tree.paths]) as last:
         logits = layout.run(model, config, torch.from_numpy(tree.tokens), torch.from_numpy(tree.positions)).logits[0]
-    logits = logits[last].repeat_interleave(count, 0)
+    # Packing takes about as long as eight steps save.
+    with packed(model, len(rows)) if drawing.rooms.max() > 16 else nullcontext():
+        _continue(model, layout, lengths, logits[last].repeat_interleave(count, 0), drawing)
+
+
+def _continue(model: Any, layout: _Prompts, lengths: Tensor, logits: Tensor, drawing: _Drawing) -> None:
+    config, rows, count = base_of(model).config, np.arange(len(logits)), len(logits) // len(lengths)
     for step in range(drawing.rooms.max()):
         tokens, goes_on = drawing.draw(logits, rows, step)
         if not goes_on.any():

@@ -148,11 +148,11 @@ def in_eval_mode(model: Any) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     try:
         for module in training:
-            module.training = False
+            vars(module)["training"] = False
         yield
     finally:
         for module in training:
-            module.training = True
+            vars(module)["training"] = True
 
 
 def keep_four_bit_layers(model: Any) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 import samplewise as sw
 from samplewise.errors import require
 from samplewise.integrations.huggingface import Encoder, log_probs
+from samplewise.integrations.huggingface.lean_layers import without_adapters
 from samplewise.integrations.huggingface.piecewise import unread_model
 from samplewise.integrations.huggingface.ways import in_eval_mode
 from samplewise.recipes._shared.language.adapters import load_adapters, omit_frozen_weights, with_adapters
@@ -157,7 +158,7 @@ class Reference:
     def __call__(self, model: Any, batch: Mapping[str, Tensor], temperature: float = 1.0) -> Tensor:
         """New adapters add nothing, so without them the model is its own reference."""
         start = model if self._frozen is None else self._frozen
-        with in_eval_mode(start), model.disable_adapter() if self._frozen is None else nullcontext():
+        with in_eval_mode(start), without_adapters(model) if self._frozen is None else nullcontext():
             return log_probs(start, batch, temperature=temperature)
 
 

@@ -9,8 +9,8 @@ import samplewise as sw
 from samplewise.recipes._shared.hub import resolved
 from samplewise.recipes._shared.learners import AdamWSettings
 
-TOKENS_PER_PASS = 512
-"""What a micro-batch holds by default. Larger passes are no faster on a CPU, and this many fit a laptop."""
+TOKENS_PER_PASS = 512, 768
+"""What a micro-batch holds by default: for all weights, and under LoRA. These fit a laptop, and more gain little."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,8 @@ class LanguageSettings(AdamWSettings):
         """Return the micro-batch size for examples that each add `tokens` to a beginning of `shared` ones."""
         if self.micro_batch is not None:
             return self.micro_batch
-        budget = max(TOKENS_PER_PASS, min(3 * shared, 4 * TOKENS_PER_PASS))  # each pass computes the beginning again
+        usual = TOKENS_PER_PASS[bool(self.lora)]
+        budget = max(usual, min(3 * shared, 2048))  # each pass computes the beginning again
         passes = math.ceil(self.batch / max(1, budget // max(tokens, 1)))
         return math.ceil(self.batch / passes)
 

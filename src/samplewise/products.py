@@ -7,6 +7,7 @@ work as they did. It follows from the processor and the shapes, never from a tim
 import functools
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,6 +46,19 @@ class Products:
 
     def __exit__(self, *_: object) -> None:
         _thread.depth -= self._depth
+
+
+def packed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor] | None:
+    """Return `F.linear` on a packed copy of the weight, with no gradient, if that is faster here.
+
+    oneDNN otherwise packs the weight in each call, which with few rows takes a third of the time.
+    """
+    is_native = torch.cpu.get_capabilities().get("avx512_bf16") and torch.backends.mkldnn.is_available()
+    gains = is_native if weight.dtype is torch.bfloat16 else weight.dtype is torch.float32 and is_mkl_slow()
+    if not (gains and weight.is_cpu and weight.numel() >= _SMALLEST_WEIGHT and torch.backends.mkldnn.enabled):
+        return None
+    packed = torch_private.onednn_packed(weight.contiguous(), rows)
+    return lambda inputs: torch_private.onednn_linear(inputs.to(weight.dtype), packed, bias)
 
 
 def is_mkl_slow() -> bool:

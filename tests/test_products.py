@@ -10,8 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import samplewise as sw
-from samplewise import torch_private
-from samplewise.engine import products
+from samplewise import products, torch_private
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
