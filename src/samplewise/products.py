@@ -19,9 +19,9 @@ _SMALLEST_WEIGHT = 1 << 14
 """A model with no such matrix cannot gain, and is spared a microsecond for each product."""
 _NARROWEST = 8
 # oneDNN takes half a millisecond to generate code for a new shape. Round numbers of rows come again; others may not.
-_FEWEST_MULTIPLICATIONS = 1 << 21
+_FEWEST_MULTIPLICATIONS = 1 << 22
 _FEWEST_IF_ODD = 1 << 24
-_ROUND = 8
+_ROUND = 16
 
 
 class _Thread(threading.local):

@@ -12,7 +12,9 @@ transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
 from benchmarks.architectures import ROWS, batch_of, by_the_model, error, outcome, tiny, with_gradient  # noqa: E402
+from samplewise import products  # noqa: E402
 from samplewise.integrations.huggingface import attention, distillation, heads, log_probs, sample  # noqa: E402
+from samplewise.integrations.huggingface.lean.adapters import without_adapters  # noqa: E402
 from samplewise.integrations.huggingface.trees import Tree  # noqa: E402
 from samplewise.integrations.huggingface.ways import ways_of  # noqa: E402
 
@@ -148,3 +150,18 @@ def test_a_real_model_in_bfloat16_takes_the_tree():
     except OSError:
         pytest.skip("SmolLM2 cannot be downloaded")
     assert ways_of(model).takes_trees
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_packed_layers_draw_the_adapted_models_answers(architecture, monkeypatch):
+    monkeypatch.setattr(products, "is_mkl_slow", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(products, "_SMALLEST_WEIGHT", 1)
+    adapters = peft.LoraConfig(
+        target_modules=r".*(q_proj|down_proj|c_fc)", init_lora_weights=False, trainable_token_indices=[5]
+    )
+    model = peft.get_peft_model(tiny(architecture), adapters).eval()
+    [[answer]] = sample(model, ROWS[:1], max_new_tokens=20, temperature=0, stop=[])
+    assert model(torch.tensor([ROWS[0] + answer])).logits[0, -21:-1].argmax(-1).tolist() == answer
+    with without_adapters(model):
+        plain = log_probs(model, batch_of(ROWS))
+    torch.testing.assert_close(plain, by_the_model(tiny(architecture), batch_of(ROWS)))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from samplewise.integrations.huggingface.lean_layers import apart_from_trained_tokens
+from samplewise.integrations.huggingface.lean.adapters import apart_from_trained_tokens
 
 Score = Callable[[Tensor, slice], Tensor]
 """From these scored tokens' logits to values of shape [tokens, columns]. Only the first column is differentiated."""

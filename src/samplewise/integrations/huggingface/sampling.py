@@ -13,7 +13,6 @@ from torch.nn.utils.rnn import pad_sequence
 import samplewise as sw
 from samplewise.integrations.huggingface.attention import Layout, Mask, Scoring, TreeLayout, as_bias
 from samplewise.integrations.huggingface.heads import wide
-from samplewise.integrations.huggingface.lean_layers import packed
 from samplewise.integrations.huggingface.trees import Tree
 from samplewise.integrations.huggingface.ways import base_of, in_eval_mode, ways_of
 
@@ -54,7 +53,7 @@ def sample(
     keys = (int(sw.digest(seed, number)[:16], 16) for seed in seeds for number in range(count))
     uniforms = np.stack([np.random.RandomState(divmod(key, 1 << 32)).random(rooms.max()) for key in keys])
     drawing = _Drawing(uniforms, temperature, top_k, rooms, [*(end_tokens(model) if stop is None else stop)])
-    with torch.no_grad(), in_eval_mode(model), ways_of(model).lean_layers.used():
+    with torch.no_grad(), in_eval_mode(model), ways_of(model).lean_layers.used(model):
         if ways_of(model).takes_trees and model.device.type == "cpu":
             with suppress(IndexError):  # the model's mask looks its tokens up in a table of the current pass
                 _by_tree(model, tokens, tree_drawing := replace(drawing))
@@ -171,8 +170,8 @@ def _by_tree(model: Any, prompts: list[np.ndarray], drawing: _Drawing) -> None:
     lengths, layout = torch.tensor([*map(len, prompts)]), _Prompts(tree, len(rows), int(drawing.rooms.max()))
     with _logits_only_at(model, [int(path[-1]) for path in tree.paths]) as last:
         logits = layout.run(model, config, torch.from_numpy(tree.tokens), torch.from_numpy(tree.positions)).logits[0]
-    # Packing takes about as long as eight steps save.
-    with packed(model, len(rows)) if drawing.rooms.max() > 16 else nullcontext():
+    # Packing costs more than a few steps save.
+    with ways_of(model).lean_layers.packed(model, len(rows)) if drawing.rooms.max() > 16 else nullcontext():
         _continue(model, layout, lengths, logits[last].repeat_interleave(count, 0), drawing)
 
 

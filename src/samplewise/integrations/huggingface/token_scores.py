@@ -145,7 +145,7 @@ def _scores(model: Any, batch: Batch, targets: Tensor, scored: _Scored, score: S
         values: Tensor = found[0] + returned.flatten()[:0].sum()
         return values
 
-    with ways.lean_layers.used():
+    with ways.lean_layers.used(model):
         values: Tensor = _passing(model, batch, targets, scored, of_pass)
     return values
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from samplewise.integrations.huggingface.attention import TreeLayout
 from samplewise.integrations.huggingface.heads import Head, find_head, wide
-from samplewise.integrations.huggingface.lean_layers import LeanLayers
+from samplewise.integrations.huggingface.lean.layers import LeanLayers
 from samplewise.integrations.huggingface.trees import Tree
 
 _HALF = 4
@@ -68,10 +68,10 @@ def _try_ways(model: Any, base: Any, arithmetic: "_InFloat32") -> Ways:
         return wide(TreeLayout(tree).run(model, base.config, *inputs).logits)[0, np.stack(tree.paths)]
 
     # An architecture may fail in any way on inputs that it was not written for. It then takes the plain way.
-    with suppress(Exception), ways.lean_layers.used():
+    with suppress(Exception), ways.lean_layers.used(model):
         ways.head = find_head(base.get_output_embeddings(), partial(plain, rows))
     headless = nullcontext() if ways.head is None else ways.head.replaced(lambda _, hidden: hidden)
-    with suppress(Exception), ways.lean_layers.used(), headless:
+    with suppress(Exception), ways.lean_layers.used(model), headless:
         expected, found, changed = plain(rows), as_tree(rows), rows.copy()
         changed[0, 3:] = rows[0, :2:-1]  # this branch still comes first, so a recurrent layer carries it to the others
         moved, rounding = (as_tree(changed) - found).abs(), arithmetic.rounding

@@ -12,7 +12,7 @@ from torch import Tensor
 import samplewise as sw
 from samplewise.errors import require
 from samplewise.integrations.huggingface import Encoder, log_probs
-from samplewise.integrations.huggingface.lean_layers import without_adapters
+from samplewise.integrations.huggingface.lean.adapters import without_adapters
 from samplewise.integrations.huggingface.piecewise import unread_model
 from samplewise.integrations.huggingface.ways import in_eval_mode
 from samplewise.recipes._shared.language.adapters import load_adapters, omit_frozen_weights, with_adapters
