@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import samplewise as sw
-from benchmarks import workloads
+from benchmarks import contenders, workloads
 from benchmarks.contenders import fit, objective
 from benchmarks.timing import in_new_process, interleaved, peak_megabytes, show_ratio, table
 
@@ -58,6 +58,29 @@ def features():
         rows.append([name, *(show_ratio(times[one], times[other]) for one, other in pairs)])
     header = ["Workload", "two micro-batches", "buffers", "second denominator, declared", "not declared"]
     table("Time with a feature, over time without it", header, rows)
+
+
+def scalars():
+    def scalar(model, batch):
+        return workloads.loss_of(model, batch)
+
+    def first_step(workload, objective):
+        model = workload.model()
+        trainer = sw.Trainer(model, objective, torch.optim.SGD(model.parameters()))
+        size, lengths = workload.batch, workload.lengths
+        batches = sw.Batches(workload.data, size, size // 2, lengths=lengths, collate=lengths and contenders.collate)
+        trainer.fit(batches, until="1 step")
+
+    rows = []
+    for name in ("speech DNN", "CNN", "Transformer", "LSTM"):
+        workload, cells = workloads.make(name), []
+        for size in (None, workload.batch // 2):
+            runs = {each: fit(workload, workload.model(), each, size) for each in (scalar, contenders.objective)}
+            cells.append(show_ratio(*interleaved(runs, 11).values()))
+        own, plain = interleaved({each: partial(first_step, workload, each) for each in runs}, 1).values()
+        rows.append([name, *cells, f"{own[0] - plain[0]:.2f}"])
+    header = ["Workload", "whole batch", "two micro-batches", "seconds of checks at the start"]
+    table("Time with a scalar loss, over time with a loss per sample", header, rows)
 
 
 def coupling():
@@ -193,6 +216,6 @@ def resume():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     sw.setup(device="cpu")
-    for part in (features, coupling, long_run, large_data, checkpoint, resume):
+    for part in (features, scalars, coupling, long_run, large_data, checkpoint, resume):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()
