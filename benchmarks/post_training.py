@@ -22,8 +22,11 @@ JOBS = {
     "dpo": "LoRA on 4 pairs, in the first epoch",
     "grpo": "LoRA on 2 prompts, with 8 answers of up to 96 tokens each",
 }
-WAYS = ("one", "flat", "padded", "default")
-"""TRL's settings: a row per pass, padding-free or padded, all without activation checkpointing; and its defaults."""
+WAYS = ("one", "fused", "flat", "padded", "default")
+"""TRL's settings: a row per pass, the same with fused attention, padding-free, or padded; and its defaults.
+
+Only the defaults use activation checkpointing.
+"""
 OURS = ("recipe", "script")
 """The command line, and a script with an ordinary padded collator."""
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
@@ -153,10 +156,10 @@ def with_trl(job, way, options, mark, folder):
         def on_step_end(self, *_, **__):
             mark()
 
-    model, tokenizer, is_narrow = parts_of(job, options, "sdpa" if way == "default" else "eager")
+    model, tokenizer, is_narrow = parts_of(job, options, "sdpa" if way in ("default", "fused") else "eager")
     rows = rows_of(job, options)
     size = 16 if job == "grpo" else len(rows)
-    micro = 1 if way == "one" else size
+    micro = 1 if way in ("one", "fused") else size
     usual = {"output_dir": folder, "use_cpu": True, "bf16": is_narrow, "max_steps": 99, "save_strategy": "no"}
     usual |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro, "report_to": []}
     usual["gradient_checkpointing"] = way == "default"
