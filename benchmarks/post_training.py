@@ -21,6 +21,7 @@ JOBS = {
     "eval": "evaluating the 8 chats, with LoRA",
     "dpo": "LoRA on 4 pairs, in the first epoch",
     "grpo": "LoRA on 2 prompts, with 8 answers of up to 96 tokens each",
+    "sample": "drawing those answers alone, in a script, beside `generate` as the way `padded`",
 }
 WAYS = ("one", "fused", "flat", "padded", "default")
 """TRL's settings: a row per pass, the same with fused attention, padding-free, or padded; and its defaults.
@@ -71,7 +72,7 @@ def rows_of(job, options):
         {"prompt": system + turn("user", row["question"]), "completion": turn("assistant", row["answer"])}
         for row in problems[:8]
     ]
-    return [{"prompt": row["prompt"]} for row in rows[:2]] if job == "grpo" else rows
+    return [{"prompt": row["prompt"]} for row in rows[:2]] if job in ("grpo", "sample") else rows
 
 
 def parts_of(job, options, attention):
@@ -120,6 +121,21 @@ def with_script(job, options, mark):
     trainer = sw.Trainer(model, huggingface.objective, optimizer, precision=options.precision)
     while True:
         trainer.evaluate(batches) if job == "eval" else trainer.fit(batches, until=f"{trainer.clock.steps + 1} steps")
+        mark()
+
+
+def drawing(way, options, mark):
+    from samplewise.integrations import huggingface
+
+    model, tokenizer, _ = parts_of("sample", options, "sdpa" if way == "script" else "eager")
+    chats, tokenizer.padding_side = [row["prompt"] for row in rows_of("sample", options)], "left"
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True).input_ids
+    padded = tokenizer.pad({"input_ids": prompts}, return_tensors="pt")
+    while True:
+        if way == "script":
+            huggingface.sample(model, prompts, 8, max_new_tokens=96)
+        else:
+            model.generate(**padded, num_return_sequences=8, max_new_tokens=96, do_sample=True, top_k=0)
         mark()
 
 
@@ -195,6 +211,8 @@ def measure(job, way, options):
             raise SystemExit
 
     with tempfile.TemporaryDirectory() as folder:
+        if job == "sample":
+            drawing(way, options, mark)
         if way == "recipe":
             with_recipe(job, options, mark, folder)
         with_script(job, options, mark) if way == "script" else with_trl(job, way, options, mark, folder)
@@ -214,7 +232,8 @@ def main():
     if options.only:
         measure(*options.only, options)
     for job in options.jobs:
-        for way in (way for way in options.ways if way not in ("flat", "script") or job not in ("dpo", "grpo")):
+        fitting = ("script", "padded") if job == "sample" else options.ways
+        for way in (way for way in fitting if way not in ("flat", "script") or job not in ("dpo", "grpo")):
             command, started = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--only", job, way], time.time()
             done = subprocess.run(command, capture_output=True, text=True)
             if done.returncode:

@@ -38,7 +38,7 @@ def main():
     problems = [json.loads(line) for line in (options.data / "train.jsonl").read_text().splitlines()]
     for count in options.rows:
         with tempfile.TemporaryDirectory() as folder:
-            with open(file := Path(folder, "chats.jsonl"), "w") as lines:
+            with (file := Path(folder, "chats.jsonl")).open("w") as lines:
                 for number in range(count):
                     problem = problems[number % len(problems)]
                     prompt = [{"role": "user", "content": f"{number}. {problem['question']}"}]
