@@ -19,6 +19,7 @@ from tests.recipes.tiny import (
     gan,
     group_activity,
     image,
+    llm,
     lyrics,
     speech_speaker,
     transcribe,
@@ -91,6 +92,18 @@ def streets(folder, numbers):
     return folder
 
 
+def questions(folder, numbers):
+    """Each language recipe finds its own columns here."""
+    answers = {"completion": "moo", "chosen": "moo", "rejected": "woof", "answer": "moo"}
+    rows = ({"prompt": f"{number} the cow says?", **answers, "meta": {"Site": number // 5}} for number in numbers)
+    return llm.write_rows(folder / "rows.jsonl", rows)
+
+
+LANGUAGE = {
+    "llm": llm.SMALL,
+    "dpo": [],
+    "grpo": ["--reward", "exact", "--batch", 2, "--group", 2, "--max-new-tokens", 2],
+}
 WRITERS = {
     "image": (pictures, image.SMALL),
     "gan": (pictures, [*gan.SMALL, "--samples", 20]),
@@ -104,6 +117,7 @@ WRITERS = {
     "transcribe": (recordings, transcribe.SMALL),
     "basecaller": (reads, basecaller.SMALL),
     "group-activity": (streets, group_activity.SMALL),
+    **{recipe: (questions, flags) for recipe, flags in LANGUAGE.items()},
 }
 
 
@@ -112,4 +126,7 @@ def write(recipe, folder, numbers):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     writer, flags = WRITERS[recipe]
+    if recipe in LANGUAGE:
+        model = folder.with_name("model")
+        flags = [*flags, "--model", model if model.exists() else llm.save_model(model)]
     return ["--data", writer(folder, list(numbers)), *flags]

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import samplewise as sw
+from samplewise.recipes._shared.language.splits import SPLITS, Questions
 from samplewise.recipes._shared.splits import Pool
 from tests.formats import nanopore_files
 from tests.recipes import numbered
-from tests.recipes.tiny import basecaller, flow, image, transformer, video
+from tests.recipes.tiny import basecaller, char_lm, flow, image, transformer, video, word_lm
 from tests.support import cli
 
 NO_TEST_IS_CUT = ("acoustic", "speech-speaker", "transcribe", "basecaller")
@@ -27,13 +29,20 @@ def _own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def cuts(monkeypatch):
     """The pool and the splits of each `train`."""
-    seen, cut = [], Pool.cut
+    seen, cut, places = [], Pool.cut, Questions.places
 
     def watched(pool, **shares):
         seen.append((pool, cut(pool, **shares)))
         return seen[-1][1]
 
+    def watched_rows(questions, rule):
+        found = places(questions, rule)
+        if not seen or seen[-1][0] is not questions:
+            seen.append((questions, {split: np.flatnonzero(found == place) for place, split in enumerate(SPLITS)}))
+        return found
+
     monkeypatch.setattr(Pool, "cut", watched)
+    monkeypatch.setattr(Questions, "places", watched_rows)
     return seen
 
 
@@ -43,7 +52,8 @@ def train(recipe, flags, run="run", status=0):
 
 def splits_of(pool, rows, run):
     """Return the split of each content, but for those that were moved to fill a split."""
-    moved = json.loads((run / "facts.json").read_text())["hold_out"]["moved"]
+    facts = json.loads((run / "facts.json").read_text())
+    moved = (facts.get("hold_out") or facts["hold_outs"][0])["moved"]
     pairs = {(int(pool.keys[row]), split) for split in rows for row in rows[split]}
     assert len(pairs) == len(dict(pairs)), "copies lie on both sides"
     return len(pairs), {key: split for key, split in pairs if f"{key:016x}" not in moved}
@@ -75,8 +85,12 @@ def test_changed_data_get_neither_the_old_model_nor_a_score_on_what_it_learned(r
     monkeypatch.setattr(
         Pool, "to_score", lambda pool, split: scored.append(pool.keys[rows := to_score(pool, split)]) or rows
     )
-    metrics = json.loads(cli("eval", "run", "--json").out)
-    pool, rows = cuts[0]
+    said = cli("eval", "run", "--json")
+    (pool, rows), metrics = cuts[0], json.loads(said.out)
+    if recipe in numbered.LANGUAGE:
+        grown, splits = cuts[-1]
+        scored.append(grown.keys[splits["test"]])
+        assert len(grown.keys) == 25 and re.search(rf"  test .* {len(scored[0])} (completions|pairs|prompts)", said.err)
     if recipe == "group-activity":  # it remembers its videos by name
         facts = json.loads((tmp_path / "run/facts.json").read_text())
         assert not {*facts["held_out_videos"]} & {*facts["training_videos"]}
@@ -119,6 +133,47 @@ def test_one_flag_holds_out_whole_groups(recipe, tmp_path, cuts):
     assert all(sites) and sum(map(len, sites)) == 12
     refusal = train(recipe, [*flags, "--group-by", "camera"], "other", status=2).err
     assert "camera" in refusal or "--label-column" in refusal
+
+
+@pytest.mark.parametrize("recipe", numbered.LANGUAGE)
+def test_the_same_flag_holds_out_whole_groups_of_prompts(recipe, tmp_path, cuts, monkeypatch):
+    flags = [*numbered.write(recipe, tmp_path / "data", range(60)), "--test-share", 0.3]
+    train(recipe, [*flags, "--group-by", "site"])
+    sites = {split: {row // 5 for row in rows} for split, rows in cuts[0][1].items()}
+    assert all(sites.values()) and sum(map(len, sites.values())) == 12 and len(sites["test"]) > 1
+    assert "no example a 'camera'" in train(recipe, [*flags, "--group-by", "camera"], "other", status=2).err
+
+    draws, interval = [], sw.interval
+    monkeypatch.setattr(sw, "interval", lambda *rows, **how: draws.append(how["groups"]) or interval(*rows, **how))
+    cli("eval", "run")
+    assert draws and all({*map(int, groups)} == sites["test"] for groups in draws)
+
+
+@pytest.mark.parametrize("recipe", ["word-lm", "char-lm", "llm"])
+def test_running_text_that_has_grown_is_not_scored_whole(recipe, tmp_path):
+    flags = {"word-lm": word_lm.SMALL, "char-lm": char_lm.SMALL}.get(recipe)
+    flags = flags or numbered.write(recipe, tmp_path / "data", ())[2:]
+    lines = [f"the {' '.join(str(number))} cows say moo\n" for number in range(200)]
+    for name, some in {"first": lines[:150], "grown": lines[:160], "new": lines[150:]}.items():
+        Path(f"{name}.txt").write_text("".join(some))
+    train(recipe, ["--data", "first.txt", *flags])
+    assert "was trained on, so its score would be too good" in cli("eval", "run", "--data", "grown.txt", status=2).err
+    metrics = json.loads(cli("eval", "run", "--data", "new.txt", "--json").out)
+    assert metrics["loss_low"] < metrics["loss"] < metrics["loss_high"]
+    assert metrics["perplexity_high"] == pytest.approx(np.exp(metrics["loss_high"]))
+
+
+def test_a_language_models_interval_is_that_of_its_documents_scored_one_by_one(tmp_path):
+    train("llm", numbered.write("llm", tmp_path / "data", range(24)))
+
+    def scores(numbers):
+        data = numbered.write("llm", tmp_path / "new", numbers)[1]
+        return json.loads(cli("eval", "run", "--data", data, "--json").out)
+
+    alone, together = [scores([number]) for number in (100, 2000, 30000)], scores([100, 2000, 30000])
+    expected = sw.interval("loss", [each["loss"] for each in alone])  # their answers are equally long
+    assert {name: together[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+    assert "loss_low" not in alone[0]
 
 
 def test_clips_of_unknown_recordings_get_no_score(tmp_path):

@@ -14,6 +14,7 @@ import pytest
 
 from samplewise.recipes import CATALOG
 from tests.recipes import tiny
+from tests.recipes.numbered import LANGUAGE
 from tests.support import ENVIRONMENT, ROOT, cli
 
 CLIENT = "unannounced-client"
@@ -34,7 +35,7 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
-@pytest.fixture(scope="module", params=[name for name in CATALOG if name not in ("llm", "dpo", "grpo")])
+@pytest.fixture(scope="module", params=CATALOG)
 def trained(request, tmp_path_factory):
     """A recipe's name, its run, its flags, and its inputs to predict on."""
     folder = tmp_path_factory.mktemp("work") / CLIENT
@@ -76,8 +77,11 @@ def test_what_is_passed_on_names_no_folder_and_follows_the_umask(trained):
         cli("report", trained[1], "--out", "public/report.html")
     finally:
         os.umask(umask)
-    assert "`" in Path("public/usage.md").read_text().rpartition("```\n\n")[2]
-    for file in Path("public").iterdir():
+    if trained[0] in LANGUAGE:
+        assert "pipeline(" in Path("public/README.md").read_text()
+    else:
+        assert "`" in Path("public/usage.md").read_text().rpartition("```\n\n")[2]
+    for file in filter(Path.is_file, Path("public").rglob("*")):
         assert not [name for name in (CLIENT, str(ROOT), sys.prefix) if name.encode() in file.read_bytes()], file
         assert stat.S_IMODE(file.stat().st_mode) == 0o640
 
@@ -90,9 +94,16 @@ def test_a_received_run_changes_nothing_outside_itself(trained, tmp_path, monkey
         config.write_text(config.read_text().replace("/data/cache", "/elsewhere") + 'confusion = "notes.png"\n')
         cli("eval", run)
         assert not (trained[1].parent / "elsewhere").exists()
+    if name == "llm":
+        config.write_text(config.read_text().replace("/data/cache", "/elsewhere"))
+        cli("eval", run)
+        assert not (trained[1].parent / "elsewhere").exists()
+    trusted = ["--reward", trained[2][trained[2].index("--reward") + 1]] if name == "grpo" else []
+    if trusted:
+        assert "--reward" in cli("eval", run, status=2).err
     (run / "metrics.jsonl").unlink()
     (run / "metrics.jsonl").symlink_to(notes.resolve())
-    assert "is a link" in cli("train", name, "--run", run, "--until", "2 steps", status=2).err
+    assert "is a link" in cli("train", name, *trusted, "--run", run, "--until", "2 steps", status=2).err
     assert notes.read_bytes() == MINE
 
 

@@ -10,6 +10,7 @@ are then moved, and the run remembers them.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +25,7 @@ Names = Sequence[Any] | np.ndarray
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 _TRAIN, _VALIDATION, _TEST, _NOWHERE = range(4)
 _SAMPLED = 128
+_AT_ONCE = 1 << 14
 _FEW_COPIES = 3
 _SLIGHT_OVERLAP = 0.1
 
@@ -80,6 +82,14 @@ class HoldOut:
         trained = keys[rule._places(units) == _TRAIN]
         return replace(rule, sample=_lowest(trained).astype(">u8").tobytes().hex())
 
+    @classmethod
+    def trained_on(cls, examples: Iterable[Any]) -> "HoldOut":
+        """Hold out nothing, but know these examples in `check_unseen`. They may be a corpus's lines, of any number."""
+        lowest, rest = np.empty(0, np.uint64), iter(examples)
+        while len(keys := cls.keys(islice(rest, _AT_ONCE))):
+            lowest = _lowest(np.concatenate([_swapped(lowest), keys]))
+        return cls("", 0.0, 0.0, sample=lowest.astype(">u8").tobytes().hex())
+
     @staticmethod
     def in_order(count: int, *, validation: float = 0.0, test: float = 0.0) -> dict[Split, range]:
         """Cut a series or a running text, whose neighbours resemble each other: the test split is its end."""
@@ -112,12 +122,17 @@ class HoldOut:
         """Count the examples that are known to have been trained on. The rule knows up to 128."""
         return int(np.isin(self._sampled(), _swapped(keys)).sum())
 
+    def is_kept_in(self, keys: np.ndarray, groups: Names | None = None) -> bool:
+        """Say whether these are the examples that `cut` was given, in any order, and with any that were added."""
+        # Examples whose groups were renamed are all still there, but in other splits.
+        return self.trained_among(keys[self.rows(keys, groups)["train"]]) == len(self._sampled())
+
     def check_unseen(self, keys: np.ndarray, source: object) -> None:
         """Refuse to score examples of which clearly more than a tenth were trained on."""
         sample, found, lowest = self._sampled(), self.trained_among(keys), _lowest(keys, most=None)
         comparable = len(lowest) if len(sample) < _SAMPLED else int((lowest <= sample[-1]).sum())
         least = interval("share", np.arange(comparable) < found).get("share_low", 0)
-        if least > _SLIGHT_OVERLAP or found == len(sample):
+        if least > _SLIGHT_OVERLAP or 0 < found == len(sample):
             raise UserError(
                 f"about {found / comparable:.0%} of {source} was trained on, so its score would be too good; "
                 "give --data the examples that are new"
@@ -131,12 +146,10 @@ class HoldOut:
         The training data give their `split`, also after examples were added. Other data are scored whole, but only if
         they were asked for: an edited example has a new key, so it could not be told from one that was held out.
         """
-        rows = self.rows(keys, groups)
-        # Examples whose groups were renamed are all still there, but in other splits.
-        if self.trained_among(keys[rows["train"]]) == len(self._sampled()):
-            if not len(rows[split]):
+        if self.is_kept_in(keys, groups):
+            if not len(rows := self.rows(keys, groups)[split]):
                 raise UserError(f"{source} has no {split} split in this run; give other data to score with --data")
-            return rows[split]
+            return rows
         if not is_given:
             raise UserError(
                 f"{source} has changed since training, so its {split} split is lost; "

@@ -23,19 +23,21 @@ def interval(
 
     `totals` has a value for each example, such as its loss, or whether it is right. `counts` is 1 for each, or else
     such a thing as its number of words. Examples of one of the `groups` err together, so they count as one draw.
-    Booleans get Wilson's interval, which stays wide when all of a few examples are right, and the rest get Student's,
-    which ends at the `most` that the score can be.
+    Booleans, or zeros and ones, get Wilson's interval, which stays wide when all of a few examples are right. The rest
+    get Student's, which ends at the `most` that the score can be.
 
     >>> {name: round(value, 2) for name, value in interval("accuracy", [True] * 10).items()}
     {'accuracy_low': 0.72, 'accuracy_high': 1.0}
     """
-    are_booleans = counts is None and np.asarray(totals).dtype == bool
     totals = np.asarray(totals, np.float64)
+    are_booleans = counts is None and bool(np.isin(totals, (0, 1)).all())
     counts = np.ones_like(totals) if counts is None else np.asarray(counts, np.float64)
     examples, is_signed = len(totals), bool((totals < 0).any())
     if groups is not None:
         # An example without a group is a group of its own. One group alone says nothing of how groups differ.
-        distinct, group_of = np.unique([str(each) or f"\0{at}" for at, each in enumerate(groups)], return_inverse=True)
+        distinct, group_of = np.unique(
+            [str(each).strip().casefold() or f"\0{at}" for at, each in enumerate(groups)], return_inverse=True
+        )
         if len(distinct) > 1:
             totals, counts = np.bincount(group_of, totals), np.bincount(group_of, counts)
     draws = len(totals)

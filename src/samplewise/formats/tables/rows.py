@@ -65,10 +65,10 @@ class Rows:
 
     def _named_rows(self) -> Iterator[Row]:
         # Any row may bring a new name. Bad lines are settled by the second pass.
-        names = list({name: None for _, row in objects.read_objects(self.path, BadItems("")) for name in _flat(row)})
+        names = list({name: None for _, row in objects.read_objects(self.path, BadItems("")) for name in flat(row)})
         yield Row(0, [self._text(name) for name in names])
         for line, row in objects.read_objects(self.path):
-            values = _flat(row)
+            values = flat(row)
             yield Row(line, [self._text(values.get(name)) for name in names])
 
     def _sheet_rows(self) -> Iterator[Row]:
@@ -129,8 +129,9 @@ def format_of(path: Path) -> Format:
     return "json" if _JSON_OBJECT.match("".join(first_lines(path, delimited.HEADER_LINES, kinds.HEAD))) else "text"
 
 
-def _flat(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def flat(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Name each nested value by its path, as in `translation.en`."""
+    cells: dict[str, Any] = {}
     for name, value in row.items():
-        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
-    return flat
+        cells |= flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return cells

@@ -41,11 +41,8 @@ class Pool:
 
     def cut(self, *, validation: float, test: float) -> Rows:
         """Return the splits for training, and tie the run to these examples."""
-        run, column = self.run, getattr(self.run.settings, "group_by", None)
-        if column and self.groups is not None and not any(self.groups):
-            raise sw.UserError(
-                f"{self._source} gives no example a {column!r}; give --group-by a column of the table that lists them"
-            )
+        run = self.run
+        check_groups(getattr(run.settings, "group_by", None), self.groups, self._source)
         if "hold_out" not in run.facts:
             rule = sw.HoldOut.cut(
                 self.keys, validation=validation, test=test, groups=self.groups, labels=self.labels, source=self._source
@@ -88,6 +85,13 @@ class Pool:
     @property
     def _source(self) -> str:
         return str(self.run.settings.data or "the training data")
+
+
+def check_groups(column: str | None, groups: Sequence[str] | np.ndarray | None, source: object) -> None:
+    if column and groups is not None and not any(groups):
+        raise sw.UserError(
+            f"{source} gives no example a {column!r}; give --group-by a column of the table that lists them"
+        )
 
 
 def rule_of(run: sw.Run[Any]) -> sw.HoldOut | None:

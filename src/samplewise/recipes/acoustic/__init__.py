@@ -9,11 +9,12 @@ from torch import Tensor, nn
 import samplewise as sw
 from samplewise.formats.speech.speech_outputs import print_matrix
 from samplewise.recipes._shared import learners
+from samplewise.recipes._shared.intervals import known
 from samplewise.recipes._shared.speech.baseline import baseline_accuracies
 from samplewise.recipes._shared.speech.batches import Batch, Frames, Utterances
 from samplewise.recipes._shared.speech.deployment import export_speech
-from samplewise.recipes._shared.speech.layers import Dense, Normalise, Recurrent, loss_and_accuracy
-from samplewise.recipes._shared.speech.parts import Speakers, scored_part, training_parts
+from samplewise.recipes._shared.speech.layers import Dense, Normalise, Recurrent, frame_bounds, loss_and_accuracy
+from samplewise.recipes._shared.speech.parts import Speakers, scored_groups, scored_part, training_parts
 from samplewise.recipes._shared.speech.predictions import Inputs, OutputOptions, state_scores
 from samplewise.recipes._shared.speech.settings import CorpusSettings
 from samplewise.recipes.acoustic.model import AcousticModel
@@ -39,7 +40,11 @@ NEWBOB_PATIENCE = 3
 
 
 def objective(model: AcousticModel, batch: Batch) -> dict[str, sw.Mean]:
-    loss, accuracy = loss_and_accuracy(model(batch.windows, batch.lengths), batch.states)
+    return _scores(model(batch.windows, batch.lengths), batch)
+
+
+def _scores(logits: Tensor, batch: Batch) -> dict[str, sw.Mean]:
+    loss, accuracy = loss_and_accuracy(logits, batch.states)
     return {"loss": loss, "frame_accuracy": accuracy}
 
 
@@ -69,8 +74,14 @@ def train(run: sw.Run[Any]) -> None:
 
 def evaluate(run: sw.Run[Any]) -> dict[str, float]:
     test = scored_part(run, run.settings.speakers)
-    trainer = run.evaluator(run.load(build_model(run)), objective)
-    metrics = trainer.evaluate(Utterances(test, run.settings.context).in_order())
+    groups = scored_groups(run.settings, test)
+
+    def with_bounds(model: AcousticModel, batch: Batch) -> dict[str, Any]:
+        logits = model(batch.windows, batch.lengths)
+        return _scores(logits, batch) | frame_bounds(logits, batch.states, groups)
+
+    trainer = run.evaluator(run.load(build_model(run)), with_bounds)
+    metrics = known(trainer.evaluate(Utterances(test, run.settings.context).in_order()))
     return metrics | baseline_accuracies(run, test, run.settings.speakers)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from samplewise.errors import require
 from samplewise.formats.nanopore.sequences import spell
+from samplewise.recipes._shared.intervals import median_interval
 
 _QUALITIES = 64
 
@@ -59,6 +60,7 @@ class Identities:
         total = sum(self.columns.values())
         return {
             "identity": float(np.median(self.identities)),
+            **median_interval("identity", self.identities, least=0, most=1),
             "mismatch_rate": self.columns["X"] / total,
             "insertion_rate": self.columns["I"] / total,
             "deletion_rate": self.columns["D"] / total,

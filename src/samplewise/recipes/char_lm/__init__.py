@@ -20,7 +20,7 @@ def train(run: sw.Run[Settings]) -> None:
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     metrics = training.score(run, build_model(run), CHARACTERS)
-    losses = {name: value for name, value in metrics.items() if name.endswith("loss")}
+    losses = {name: value for name, value in metrics.items() if "loss" in name}
     return metrics | {name.replace("loss", "bits_per_character"): loss / math.log(2) for name, loss in losses.items()}
 
 

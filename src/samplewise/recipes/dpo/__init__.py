@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import samplewise as sw
 from samplewise.integrations.huggingface import log_probs
+from samplewise.recipes._shared.intervals import bounds, known
 from samplewise.recipes._shared.language.commands import PredictOptions, export, opened, predict, show
 from samplewise.recipes._shared.language.model import Reference, starting_model, trainer_of
 from samplewise.recipes.dpo.pairs import Pair, collate, pairs_of
@@ -76,11 +77,22 @@ class Preference:
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     config, encoder = opened(run)
-    batches, model = _batches(run, pairs_of(run, config, encoder).to_score()), starting_model(run, config, encoder)
-    trainer = run.evaluator(model, Preference(run, model))
+    pairs, groups = pairs_of(run, config, encoder).to_score()
+    batches, model = _batches(run, pairs), starting_model(run, config, encoder)
+    preference = Preference(run, model)
+
+    def with_bounds(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Any]:
+        scores = preference(model, batch)
+        for name in ("loss", "accuracy", "likelihood_accuracy"):
+            scores |= bounds(name, scores[name], groups=groups)
+        return scores
+
+    trainer = run.evaluator(model, with_bounds)
     start = trainer.evaluate(batches)
     sw.load_weights(model, run.folder)
-    return trainer.evaluate(batches) | {f"baseline_{name}": start[name] for name in ("loss", "likelihood_accuracy")}
+    return known(trainer.evaluate(batches)) | {
+        f"baseline_{name}": start[name] for name in ("loss", "likelihood_accuracy")
+    }
 
 
 def _lead(values: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 import samplewise as sw
 from samplewise.formats import paths
 from samplewise.recipes._shared.baselines import if_possible, strongest
+from samplewise.recipes._shared.intervals import known
 from samplewise.recipes._shared.learners import build_learner
 from samplewise.recipes.forecast.climate import Climate
 from samplewise.recipes.forecast.deployed import export_of
@@ -97,7 +98,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     windows = Windows(series.frames, seasons, firsts, settings)
     metrics = run.evaluator(model, partial(comparison, regressions=regressions)).evaluate(sw.Batches(windows, 1))
     baseline = strongest({name: {"rmse": metrics.pop(name)} for name in regressions}, lower=["rmse"])
-    return {name: metrics[name] for name in ("loss", "rmse")} | baseline | metrics
+    return {name: metrics[name] for name in ("loss", "rmse")} | baseline | known(metrics)
 
 
 def predict(run: sw.Run[Settings], options: PredictOptions) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import samplewise as sw
+from samplewise.recipes._shared.intervals import bounds, stretches
 from samplewise.recipes.forecast.climate import departure
 from samplewise.recipes.forecast.model import Forecaster
 from samplewise.recipes.forecast.regression import Regression
@@ -37,4 +38,6 @@ def comparison(model: Forecaster, window: Window, *, regressions: dict[str, Regr
         for step in range(forecast.shape[1]):
             errors[f"rmse_step_{step + 1}"] = squared_error(forecast[:, step], window.future[:, step])
     roots = {name: sw.derived(math.sqrt, error) for name, error in errors.items()}
+    weight = window.future[:, :, 1].sum()[None]  # a batch is one window
+    roots |= bounds("rmse", errors["rmse"].tensor() * weight, weight, groups=stretches, through=math.sqrt)
     return {"loss": errors["rmse"] / model.climate.anomaly_deviation**2} | roots

@@ -15,6 +15,7 @@ from samplewise.recipes._shared.language.model import Reference, starting_model,
 from samplewise.recipes.grpo.prompts import prompts_of
 from samplewise.recipes.grpo.rewards import Rewards
 from samplewise.recipes.grpo.rollouts import Group, Player
+from samplewise.recipes.grpo.scores import Examiner
 from samplewise.recipes.grpo.settings import Facts, Settings
 
 __all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
@@ -110,9 +111,9 @@ def objective(settings: Settings, model: Any, batch: dict[str, Tensor]) -> dict[
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     config, encoder = opened(run)
-    prompts = prompts_of(run, config, encoder).to_score()
+    prompts, _ = prompts_of(run, config, encoder).to_score()
     rewards, model = Rewards(run, prompts), starting_model(run, config, encoder)
-    player = Player(run, encoder, rewards, run.evaluator(model))
+    player = Examiner(run, encoder, rewards, run.evaluator(model))
     baseline = player.score(prompts)
     sw.load_weights(model, run.folder)
     return player.score(prompts) | {"baseline_reward": baseline["reward"]}

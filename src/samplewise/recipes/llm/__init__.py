@@ -1,13 +1,16 @@
 """Pretraining, fine-tuning and distillation of any causal language model of `transformers`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import samplewise as sw
 from samplewise.integrations import huggingface
+from samplewise.recipes._shared.intervals import known
 from samplewise.recipes._shared.language.commands import PredictOptions, export, opened, predict, show
 from samplewise.recipes._shared.language.loading import load_config, load_tokenizer
 from samplewise.recipes._shared.language.model import frozen, pretrained, recognise, starting_model, trainer_of
+from samplewise.recipes.llm.scores import scores
 from samplewise.recipes.llm.settings import Facts, Settings
 from samplewise.recipes.llm.sources import Corpus, first_documents
 
@@ -33,11 +36,12 @@ def train(run: sw.Run[Settings]) -> None:
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     config, encoder = opened(run)
     corpus = Corpus(run, config, encoder)
-    batches, model = corpus.batches(corpus.to_score()), starting_model(run, config, encoder)
-    trainer = run.evaluator(model, huggingface.objective)
+    parts = corpus.to_score()
+    batches, model = corpus.batches(parts, marks_openings=True), starting_model(run, config, encoder)
+    trainer = run.evaluator(model, partial(scores, parts))
     baseline = trainer.evaluate(batches)
     sw.load_weights(model, run.folder)
-    return trainer.evaluate(batches) | {"baseline_perplexity": baseline["perplexity"]}
+    return known(trainer.evaluate(batches)) | {"baseline_perplexity": baseline["perplexity"]}
 
 
 def _distillation(run: sw.Run[Settings], tokenizer: Any) -> Callable[..., Any]:

@@ -11,11 +11,11 @@ from filelock import FileLock
 
 import samplewise as sw
 from samplewise.formats import policy
-from samplewise.recipes._shared.language.splits import SPLITS
+from samplewise.recipes._shared.language.splits import SPLITS, Rule
 from samplewise.recipes.llm.examples import Reader
 from samplewise.recipes.llm.tokenizing import Part, tokenize
 
-_VERSION = 2  # raise it when the same files would give other tokens
+_VERSION = 3  # raise it when the same files would give other tokens
 _INDEX = "parts.json"
 
 
@@ -32,6 +32,7 @@ class TokenCache:
             reader.columns,
             reader.longest,
             reader.words,
+            reader.group_by,
             reader.splits_in_order,
             policy.current().skip_bad,
             policy.current().encoding,
@@ -39,19 +40,23 @@ class TokenCache:
         self._rules = sw.digest(ascii((_VERSION, tokens, tokenizer.chat_template, today, options)))
         self._checked: dict[Path, dict[str, Part]] = {}
 
-    def parts(self, files: Sequence[Path], shares: tuple[float, float] = (0.0, 0.0)) -> dict[str, Part]:
+    def parts(
+        self, files: Sequence[Path], shares: tuple[float, float] = (0.0, 0.0), rule: Rule | None = None
+    ) -> dict[str, Part]:
         """Return what `tokenize` makes of these files, and call it only if they are new or have changed."""
-        entry = self.folder / sw.digest(ascii((self._rules, [*map(_stamp, files)], shares, self.length)))
+        entry = self.folder / sw.digest(ascii((self._rules, [*map(_stamp, files)], shares, rule, self.length)))
         if entry not in self._checked:
-            self._checked[entry] = _stored(entry) or self._made(entry, files, shares)
+            self._checked[entry] = _stored(entry) or self._made(entry, files, shares, rule)
         return self._checked[entry]
 
-    def _made(self, entry: Path, files: Sequence[Path], shares: tuple[float, float]) -> dict[str, Part]:
+    def _made(
+        self, entry: Path, files: Sequence[Path], shares: tuple[float, float], rule: Rule | None
+    ) -> dict[str, Part]:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(entry.with_suffix(".lock")):
                 if not _stored(entry):  # another worker may have made it meanwhile
-                    self._make(entry, files, shares)
+                    self._make(entry, files, shares, rule)
         except OSError as error:
             if str(error.filename) in map(str, files):
                 raise
@@ -60,13 +65,13 @@ class TokenCache:
             ) from error
         return _stored(entry)
 
-    def _make(self, entry: Path, files: Sequence[Path], shares: tuple[float, float]) -> None:
+    def _make(self, entry: Path, files: Sequence[Path], shares: tuple[float, float], rule: Rule | None) -> None:
         draft = entry.with_suffix(".partial")
         for stale in (entry, draft):
             shutil.rmtree(stale, ignore_errors=True)
         draft.mkdir(0o700)  # tokens decode to their text, which may be private
         try:
-            parts = tokenize(files, self.reader, self.length, shares, draft)
+            parts = tokenize(files, self.reader, self.length, shares, rule, draft)
             index = {name: asdict(part) | {"file": None} for name, part in parts.items()}
             (draft / _INDEX).write_text(json.dumps(index | {"digest": _digest(index, draft)}))
             draft.rename(entry)

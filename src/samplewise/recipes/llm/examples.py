@@ -20,7 +20,7 @@ from samplewise.recipes._shared.language.prompts import (
     filled,
     prompt_of,
 )
-from samplewise.recipes._shared.language.rows import Layout, Row, at, has_rows, read_rows, values_of
+from samplewise.recipes._shared.language.rows import Layout, Row, at, group_of, has_rows, read_rows, values_of
 from samplewise.runs.migrations import language as version_2
 
 Kind = Literal["texts", "completions", "chats"]
@@ -48,6 +48,9 @@ class Prose(NamedTuple):
     def size(self) -> int:
         return len(self.text)
 
+    def lines(self) -> Iterator[str]:
+        return filter(None, self.text.split("\n"))
+
 
 class Example(NamedTuple):
     place: str
@@ -57,6 +60,7 @@ class Example(NamedTuple):
     question: str
     """What the model is given."""
     documents: Callable[[], list[Document]]
+    group: str = ""
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ class Reader:
     longest: int | None
     """The most tokens in a chat or a completion."""
     words: int
+    group_by: str | None = None
 
     splits_in_order = False
 
@@ -77,7 +82,9 @@ class Reader:
                 continue
             for place, row in read_rows(file, self.layouts, bad):
                 with at(place, bad):
-                    yield self.example(place, *values_of(row, self.layouts))
+                    yield self.example(place, *values_of(row, self.layouts))._replace(
+                        group=group_of(row, self.group_by)
+                    )
 
     @property
     def layouts(self) -> Sequence[Layout]:

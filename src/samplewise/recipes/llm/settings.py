@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NotRequired
+from typing import Any, NotRequired
 
 import samplewise as sw
 from samplewise.recipes._shared.hub import resolved
@@ -60,6 +60,8 @@ class Facts(LanguageFacts):
     tokens: list[int]
     checksums: list[int]
     """Of each source's training split."""
+    trained_lines: NotRequired[list[dict[str, Any]]]
+    """For each source, the rule that knows the lines of its prose."""
     window: int
     distils: bool
     teacher_weights: NotRequired[int]

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 import samplewise as sw
-from samplewise.formats.bad_items import BadItems
 from samplewise.formats.summary import counted, note, say_read
 from samplewise.integrations.huggingface import Encoded, Encoder
 from samplewise.recipes._shared.language.loading import longest_example, vocabulary_size
 from samplewise.recipes._shared.language.rows import cache_folder
-from samplewise.recipes._shared.language.splits import Source, check_unseen, nothing_to_score, sources_of
+from samplewise.recipes._shared.language.splits import Rule, Source, nothing_to_score, sources_of
 from samplewise.recipes.llm.cache import TokenCache
-from samplewise.recipes.llm.examples import Example, Reader, StoredReader
+from samplewise.recipes.llm.examples import Reader, StoredReader
 from samplewise.recipes.llm.settings import Settings
-from samplewise.recipes.llm.tokenizing import Part
+from samplewise.recipes.llm.tokenizing import Part, keys_in
 from samplewise.recipes.llm.windows import collate, documents_in
 
 _USUAL_LENGTH = 512
@@ -29,10 +28,12 @@ class Corpus:
     def __init__(self, run: sw.Run[Settings], config: Any, encoder: Encoder) -> None:
         settings, longest = run.settings, longest_example(run.settings, config)
         kind = StoredReader if run.facts.get("reading") == 2 else Reader
-        reader = kind(encoder, settings.columns, longest, vocabulary_size(settings, config, encoder.tokenizer))
+        words = vocabulary_size(settings, config, encoder.tokenizer)
+        reader = kind(encoder, settings.columns, longest, words, settings.group_by)
         length = run.facts.get("window") or settings.max_length or min(_USUAL_LENGTH, longest or _USUAL_LENGTH)
         self._run, self._sources = run, sources_of(settings)
         self._cache = TokenCache(cache_folder(settings.cache), reader, length)
+        self._kept_rules: dict[Source, Rule | None] = {}
 
     def for_training(self) -> tuple[list[Part], list[Part]]:
         """Return each source's parts to train and to validate on, and have the run remember them."""
@@ -57,19 +58,13 @@ class Corpus:
             chats=any("chats" in part.examples for part in training),
             stops=run.facts.get("stops", sorted({stop for part in training for stop in part.stops})),
             hold_outs=[part.rule for part in training],
+            trained_lines=[part.trained_lines for part in training],
             window=training[0].length,
         )
         return training, [part for part in validation if part.scored]
 
     def to_score(self) -> list[Part]:
-        run, known = self._run, self._run.facts["checksums"]
-        wanted = [
-            (source, source.split_to_score(run, lambda source=source: self._part(source, "train").checksum in known))  # type: ignore[misc]
-            for source in self._sources
-        ]
-        for source in (source for source, name in wanted if name == "all"):
-            read = self._cache.reader.read(source.files("all"), BadItems("rows"))
-            check_unseen(run, (each.question for each in read if isinstance(each, Example)), source.path)
+        run, wanted = self._run, [(source, self._split_to_score(source)) for source in self._sources]
         [parts] = self._alike(wanted)
         if (
             not any(part.scored for part in parts)
@@ -84,7 +79,9 @@ class Corpus:
             raise nothing_to_score(run)
         return [part for part in parts if part.scored]
 
-    def batches(self, parts: Sequence[Part], weights: Sequence[float] = ()) -> sw.Batches:
+    def batches(
+        self, parts: Sequence[Part], weights: Sequence[float] = (), *, marks_openings: bool = False
+    ) -> sw.Batches:
         settings, length = self._run.settings, parts[0].length
         windows: Any
         if len(weights) > 1:
@@ -93,7 +90,7 @@ class Corpus:
             windows = sw.Tokens([part.file for part in parts], length)
         shared = parts[0].shared * (len(parts) == 1 and settings.separate_documents and not settings.dropout)
         own = max((part.tokens - shared * part.documents) / part.windows for part in parts)
-        joining = partial(collate, separate=settings.separate_documents)
+        joining = partial(collate, separate=settings.separate_documents, marks_openings=marks_openings)
         # A stored run's dropout depends on the micro-batches that it began with.
         size = (
             settings.micro_batch
@@ -101,6 +98,22 @@ class Corpus:
             else settings.per_pass(own, shared)
         )
         return self._run.batches(windows, micro_size=size, collate=joining)
+
+    def _split_to_score(self, source: Source) -> str:
+        split, self._kept_rules[source] = source.split_to_score(
+            self._run,
+            lambda: self._is_known(source),
+            lambda: keys_in(source.files("train"), self._cache.reader),
+        )
+        return split
+
+    def _is_known(self, source: Source) -> bool:
+        try:
+            return self._part(source, "train").checksum in self._run.facts["checksums"]
+        except sw.UserError:  # new data need not have the groups that a cut takes
+            if self._run.settings.group_by and "data" in self._run.given:
+                return False
+            raise
 
     def _alike(self, wanted: list[tuple[Source, str]]) -> list[list[Part]]:
         """Return these parts in windows of one length, a list for each name."""
@@ -113,7 +126,7 @@ class Corpus:
     def _part(self, source: Source, name: str) -> Part:
         if name == "all" or source.has_own(name):
             return self._cache.parts(source.files(name))["train"]
-        return self._cache.parts(source.files(name), source.shares)[name]
+        return self._cache.parts(source.files(name), source.shares, self._kept_rules.get(source))[name]
 
 
 def first_documents(part: Part) -> Iterator[Encoded]:

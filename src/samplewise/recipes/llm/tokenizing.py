@@ -21,7 +21,7 @@ from samplewise.formats.summary import listed
 from samplewise.integrations.huggingface import Document
 from samplewise.integrations.huggingface.trees import in_common
 from samplewise.recipes._shared.language.rows import at
-from samplewise.recipes._shared.language.splits import SPLITS, Rule, held_out
+from samplewise.recipes._shared.language.splits import NOWHERE, SPLITS, Questions, Rule
 from samplewise.recipes.llm.examples import Example, Prose, Reader
 from samplewise.recipes.llm.windows import Packer, marked
 
@@ -45,6 +45,10 @@ class Part:
     stops: list[int] = field(default_factory=list)
     """The tokens that end its answers."""
     rule: Rule = field(default_factory=dict)
+    trained_lines: Rule = field(default_factory=dict)
+    """The rule that knows the prose to train on."""
+    groups: list[str] = field(default_factory=list)
+    """Under --group-by, that of each row's document, in the file's order."""
     documents: int = 0
     shared: int = 0
     """The tokens with which all of its documents begin."""
@@ -61,8 +65,11 @@ class _Spool:
     def __init__(self, part: Part, file: IO[bytes]) -> None:
         self.part, self.longest, self._file = part, 0, file
         self._beginning: np.ndarray | None = None
+        self._groups: dict[int, str] = {}
 
-    def add(self, tokens: np.ndarray, *, is_whole: bool) -> None:
+    def add(self, tokens: np.ndarray, *, is_whole: bool, group: str | None) -> None:
+        if group is not None:
+            self._groups[self.part.documents] = sys.intern(group)
         self._file.write(np.array([len(tokens), is_whole], np.int32).tobytes() + tokens.tobytes())
         self.longest, self.part.documents = max(self.longest, is_whole * len(tokens)), self.part.documents + 1
         if self._beginning is None or len(self._beginning):
@@ -73,23 +80,29 @@ class _Spool:
         self._file.seek(0)
         with (part := self.part).file.open("wb") as file:
             packer = Packer(file, length, padding)
-            while head := self._file.read(8):
-                size, is_whole = np.frombuffer(head, np.int32)
-                packer.add(np.frombuffer(self._file.read(4 * size), np.int32), whole=bool(is_whole))
+            for number in range(part.documents):
+                size, is_whole = np.frombuffer(self._file.read(8), np.int32)
+                tokens = np.frombuffer(self._file.read(4 * size), np.int32)
+                packer.add(tokens, whole=bool(is_whole), group=self._groups.get(number))
             packer.close()
             file.flush()
             os.fsync(file.fileno())
         part.tokens, part.scored, part.checksum = packer.tokens, packer.scored, packer.checksum
         part.length, part.windows, part.examples = length, packer.written // length, dict(part.examples)
+        part.groups = packer.groups
         part.shared = len(self._beginning) if part.documents > 1 and self._beginning is not None else 0
 
 
 def tokenize(
-    files: Sequence[Path], reader: Reader, length: int, shares: tuple[float, float], to: Path
+    files: Sequence[Path], reader: Reader, length: int, shares: tuple[float, float], rule: Rule | None, to: Path
 ) -> dict[str, Part]:
-    """Write a file for each part, in windows of at least `length`. `shares` are to validate and to test on."""
-    survey, bad = _Survey(files, reader, shares), BadItems("rows")
-    parts, stops = {name: Part(to / f"{name}.npy", rule=survey.rule) for name in SPLITS}, set[int]()
+    """Write a file for each part, in windows of at least `length`.
+
+    `shares` are to validate and to test on. Rows are placed by the `rule`, or else by a new one.
+    """
+    survey, bad, stops = _Survey(files, reader, shares, rule), BadItems("rows"), set[int]()
+    parts = {name: Part(to / f"{name}.npy", rule=survey.rule) for name in SPLITS}
+    parts["train"].trained_lines = survey.trained_lines
     with ExitStack() as stack:
         spools = {
             name: _Spool(part, stack.enter_context(tempfile.TemporaryFile(dir=to))) for name, part in parts.items()
@@ -99,8 +112,9 @@ def tokenize(
             for (name, example), documents in _encoded(group, reader, bad, files):
                 is_prose = isinstance(example, Prose)
                 parts[name].examples["text files" if is_prose else example.kind] += not is_prose or example.opens  # type: ignore[union-attr]
+                group_name = example.group if reader.group_by and isinstance(example, Example) else None
                 for document, tokens in documents:
-                    spools[name].add(tokens, is_whole=document.answers is not None)
+                    spools[name].add(tokens, is_whole=document.answers is not None, group=group_name)
                     stops.update(document.after if document.answers else ())
         bad.settle(survey.count + survey.unreadable)
         if not reader.splits_in_order:
@@ -138,11 +152,11 @@ def _encoded(
 class _Survey:
     """A first pass over the files, which finds each example's part."""
 
-    def __init__(self, files: Sequence[Path], reader: Reader, shares: tuple[float, float]) -> None:
+    def __init__(self, files: Sequence[Path], reader: Reader, shares: tuple[float, float], rule: Rule | None) -> None:
         self.characters = self.count = ordered = 0
         self._is_in_order, bad = reader.splits_in_order, BadItems("rows")
 
-        def questions() -> Iterator[str]:
+        def rows() -> Iterator[Example]:
             nonlocal ordered
             for example in reader.read(files, bad):
                 self.characters += example.size
@@ -150,20 +164,24 @@ class _Survey:
                 if isinstance(example, Prose) or self._is_in_order:
                     ordered += example.size
                 else:
-                    yield example.question
+                    yield example
 
-        places, self.rule = held_out(questions(), shares, listed(files))
-        self._rows = iter(places)
+        questions = _questions(rows(), reader)
         self.unreadable = bad.count
         if not self.count or bad.count > 100:  # a few are listed later, with those that only the template finds
             bad.settle(self.count + bad.count)
         if not self.count:
             raise sw.UserError(f"{listed(files)} holds no text; check the path")
         self._edges = max(int(shares[0] * ordered), shares[0] > 0), int((1 - shares[1]) * ordered)
+        self.rule = rule or questions.rule(shares, reader.group_by, listed(files))
+        self._places = questions.places(self.rule)
+        placed = self.placed(reader.read(files, BadItems("rows"))) if ordered else ()
+        prose = (each for name, each in placed if name == "train" and isinstance(each, Prose))
+        self.trained_lines = sw.HoldOut.trained_on(line for each in prose for line in each.lines()).fact
 
     def placed(self, examples: Iterable[Prose | Example]) -> Iterator[Placed]:
         """Neighbours in prose resemble each other, so its start is to validate on, and its end to test on."""
-        start, (train_start, test_start) = 0, self._edges
+        start, (train_start, test_start), places = 0, self._edges, iter(self._places)
         for example in examples:
             stop = start + example.size
             if isinstance(example, Prose):
@@ -178,9 +196,36 @@ class _Survey:
             elif self._is_in_order:
                 yield "validation" if start < train_start else "test" if stop > test_start else "train", example
             else:
-                yield SPLITS[next(self._rows)], example
+                if (place := next(places)) != NOWHERE:
+                    yield SPLITS[place], example
                 continue
             start = stop
+
+
+def keys_in(files: Sequence[Path], reader: Reader) -> tuple[Questions, np.ndarray]:
+    """Return the questions of the files' rows, and the keys of the lines of their prose."""
+    lines = [np.empty(0, np.uint64)]
+
+    def rows() -> Iterator[Example]:
+        for example in reader.read(files, BadItems("rows")):
+            if isinstance(example, Prose):
+                lines.append(sw.HoldOut.keys(example.lines()))
+            else:
+                yield example
+
+    return _questions(rows(), reader), np.concatenate(lines)
+
+
+def _questions(rows: Iterable[Example], reader: Reader) -> Questions:
+    groups: list[str] = []
+
+    def asked() -> Iterator[str]:
+        for row in rows:
+            if reader.group_by:
+                groups.append(sys.intern(row.group))
+            yield row.question
+
+    return Questions(sw.HoldOut.keys(asked()), groups if reader.group_by else None)
 
 
 def _in_groups(placed: Iterable[Placed]) -> Iterator[list[Placed]]:

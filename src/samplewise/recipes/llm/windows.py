@@ -39,17 +39,19 @@ class Packer:
     def __init__(self, file: BinaryIO, length: int, padding: int) -> None:
         self.file, self.length, self.padding = file, length, padding | UNSCORED
         self.tokens = self.scored = self.written = self.checksum = 0
-        self._pool: list[np.ndarray] = []
+        self.groups: list[str] = []
+        """Of each document that was given one, in the file's order."""
+        self._pool: list[tuple[np.ndarray, str | None]] = []
         self._write_header()
 
-    def add(self, tokens: np.ndarray, *, whole: bool) -> None:
+    def add(self, tokens: np.ndarray, *, whole: bool, group: str | None = None) -> None:
         """A `whole` document is not cut between windows if it fits in one, since an answer needs its question."""
         self.tokens += len(tokens)
         self.scored += int(np.count_nonzero(tokens & UNSCORED == 0))
         if not whole:
-            self._write(tokens)
+            self._write_documents([(tokens, group)])
             return
-        self._pool.append(tokens)
+        self._pool.append((tokens, group))
         if len(self._pool) == _POOL:
             self._write_pool()
 
@@ -61,20 +63,24 @@ class Packer:
 
     def _write_pool(self) -> None:
         """Pack by best fit, the longest first."""
-        bins: list[list[np.ndarray]] = []
+        bins: list[list[tuple[np.ndarray, str | None]]] = []
         room = np.zeros(len(self._pool), np.int64)
-        for tokens in sorted(self._pool, key=len, reverse=True):
+        for tokens, group in sorted(self._pool, key=lambda document: len(document[0]), reverse=True):
             if len(fitting := np.flatnonzero(room >= len(tokens))):
                 index = int(fitting[room[fitting].argmin()])
             else:
                 index = len(bins)
                 bins.append([])
-            bins[index].append(tokens)
+            bins[index].append((tokens, group))
             room[index] = (room[index] - len(tokens)) % self.length
         for documents in bins:
             self._pad(-self.written % self.length)
-            self._write(np.concatenate(documents))
+            self._write_documents(documents)
         self._pool = []
+
+    def _write_documents(self, documents: list[tuple[np.ndarray, str | None]]) -> None:
+        self._write(np.concatenate([tokens for tokens, _ in documents]))
+        self.groups += (group for _, group in documents if group is not None)
 
     def _pad(self, count: int) -> None:
         self._write(np.full(count, self.padding))
@@ -91,10 +97,14 @@ class Packer:
         )
 
 
-def collate(windows: Sequence[tuple[Tensor, Tensor]], *, separate: bool) -> dict[str, Tensor]:
+def collate(
+    windows: Sequence[tuple[Tensor, Tensor]], *, separate: bool, marks_openings: bool = False
+) -> dict[str, Tensor]:
     """Padding follows the real tokens of its window, where a causal model never looks, so it needs no mask."""
     inputs, targets = (torch.stack(column).long() for column in zip(*windows, strict=True))  # [windows, length]
     batch = {"input_ids": inputs & _NUMBER, "shift_labels": torch.where(targets & UNSCORED == 0, targets, -100)}
+    if marks_openings:
+        batch["opens"] = inputs & OPENS != 0
     if separate:
         places = torch.arange(inputs.shape[1]).expand_as(inputs)
         batch["position_ids"] = places - torch.where(inputs & OPENS != 0, places, 0).cummax(1).values

@@ -160,7 +160,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
         (TEST_SEED, settings.episodes) if settings.split == "test" else (VALIDATION_SEED, settings.validation_episodes)
     )
     with closing(open_environment(run)) as environment:
-        metrics = score(run, run.load(build_model(run)), environment, seed, episodes)
+        metrics = score(run, run.load(build_model(run)), environment, seed, episodes, bounded=True)
         return metrics | {"baseline_return": blind_return(run, environment, range(seed, seed + episodes))}
 
 

@@ -36,7 +36,13 @@ def blind_return(run: sw.Run[Settings], environment: Environment, seeds: range) 
 
 
 def score(
-    run: sw.Run[Settings], agent: Agent, environment: Environment, first_seed: int, episodes: int
+    run: sw.Run[Settings],
+    agent: Agent,
+    environment: Environment,
+    first_seed: int,
+    episodes: int,
+    *,
+    bounded: bool = False,
 ) -> dict[str, float]:
     """Play episodes with consecutive seeds, which the workers take in turn."""
     outcomes = []
@@ -45,7 +51,8 @@ def score(
         length = sum(1 for _ in play_out(agent, environment))
         outcomes.append((environment.total_reward, length))
     returns, lengths = zip(*(outcome for share in run.workers.gather(outcomes) for outcome in share), strict=True)
-    return {"return": fmean(returns), "return_deviation": pstdev(returns), "length": fmean(lengths)}
+    interval = sw.interval("return", returns) if bounded else {}
+    return {"return": fmean(returns), **interval, "return_deviation": pstdev(returns), "length": fmean(lengths)}
 
 
 def play_out(agent: Agent, environment: Environment) -> Iterator[Transition]:

@@ -17,12 +17,20 @@ from samplewise.formats.speech import speech_outputs
 from samplewise.formats.speech.speech_corpus import Corpus
 from samplewise.formats.tables.predictions import write_predictions
 from samplewise.formats.tables.writing import names_a_table
+from samplewise.recipes._shared.intervals import bounds, known
 from samplewise.recipes._shared.learners import LearnerSettings, build_learner
 from samplewise.recipes._shared.speech.baseline import baseline_accuracies
 from samplewise.recipes._shared.speech.batches import UNKNOWN, Batch, Utterances
 from samplewise.recipes._shared.speech.deployment import export_speech
-from samplewise.recipes._shared.speech.layers import Dense, Normalise, Recurrent, loss_and_accuracy, pool_statistics
-from samplewise.recipes._shared.speech.parts import scored_part, training_parts
+from samplewise.recipes._shared.speech.layers import (
+    Dense,
+    Normalise,
+    Recurrent,
+    frame_bounds,
+    loss_and_accuracy,
+    pool_statistics,
+)
+from samplewise.recipes._shared.speech.parts import scored_groups, scored_part, training_parts
 from samplewise.recipes._shared.speech.predictions import Inputs, OutputOptions, state_scores
 from samplewise.recipes._shared.speech.settings import CorpusSettings
 from samplewise.recipes.speech_speaker.model import JointModel
@@ -110,10 +118,21 @@ def train(run: sw.Run[Settings]) -> None:
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     test = with_speakers(scored_part(run, "labels"), run)
-    trainer = run.evaluator(run.load(build_model(run)), objective_for(run.settings, "speech", "speaker"))
-    metrics = trainer.evaluate(test.in_order())
-    names = ["frame_loss", "frame_accuracy"] + ["speaker_loss", "speaker_accuracy"] * bool(test.speakers.max() >= 0)
-    results = {name: metrics[name] for name in names} | baseline_accuracies(run, test.corpus, "labels")
+    groups = scored_groups(run.settings, test.corpus)
+
+    def scores(model: JointModel, batch: Batch) -> dict[str, Any]:
+        state_logits, speaker_logits, _ = model(batch.windows, batch.lengths)
+        loss, accuracy = loss_and_accuracy(state_logits, batch.states)
+        metrics = {"loss": loss, "frame_accuracy": accuracy} | frame_bounds(state_logits, batch.states, groups)
+        if test.speakers.max() == UNKNOWN:
+            return metrics
+        metrics["speaker_loss"], metrics["speaker_accuracy"] = loss_and_accuracy(speaker_logits, batch.speakers)
+        is_right = speaker_logits.argmax(1) == batch.speakers
+        return metrics | bounds("speaker_accuracy", is_right[batch.speakers != UNKNOWN])
+
+    trainer = run.evaluator(run.load(build_model(run)), scores)
+    metrics = known(trainer.evaluate(test.in_order()))
+    results = {"frame_loss": metrics.pop("loss")} | metrics | baseline_accuracies(run, test.corpus, "labels")
 
     if not (rates := _verification(trainer, test.corpus, run.settings.context)):
         warn("there is no equal error rate, since it needs pairs of one speaker and pairs of two")
@@ -191,14 +210,14 @@ def build_model(run: sw.Run[Settings]) -> JointModel:
 
 
 def with_speakers(corpus: Corpus, run: sw.Run[Any]) -> Utterances:
-    known = {name: number for number, name in enumerate(run.facts["speakers"])}
+    numbers = {name: number for number, name in enumerate(run.facts["speakers"])}
     speakers = corpus.speakers()
-    if strangers := [name for name in speakers if name not in known]:
+    if strangers := [name for name in speakers if name not in numbers]:
         warn(
             f"{corpus.files.features}: {len(strangers):,} of {len(speakers):,} utterances are by speakers who are "
             f"not in training, such as {strangers[0]!r}; the speaker accuracy leaves them out"
         )
-    return Utterances(corpus, run.settings.context, [known.get(name, UNKNOWN) for name in speakers])
+    return Utterances(corpus, run.settings.context, [numbers.get(name, UNKNOWN) for name in speakers])
 
 
 def cosine_trials(embeddings: Tensor, speakers: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -17,9 +17,10 @@ from samplewise.formats.bad_items import BadItems
 from samplewise.formats.language.corpus import find_parts
 from samplewise.formats.summary import listed
 from samplewise.formats.tables.cells import Row as Cells
+from samplewise.formats.tables.cells import plain
 from samplewise.formats.tables.objects import read_objects
 from samplewise.formats.tables.records import find_header
-from samplewise.formats.tables.rows import format_of, is_table, open_table
+from samplewise.formats.tables.rows import flat, format_of, is_table, open_table
 
 Row = Mapping[str, Any]
 Layout = tuple[str, ...]
@@ -91,6 +92,15 @@ def values_of(row: Row, layouts: Sequence[Layout]) -> tuple[Layout, dict[str, An
         f"the row has {listed(given) or 'nothing'}, and no {_wanted(layouts)}; fill it in, or name the columns with "
         "--columns"
     )
+
+
+def group_of(row: Row, column: str | None) -> str:
+    """Return the row's cell for `--group-by`. A nested value is `meta.site`, or just `site`."""
+    if column is None:
+        return ""
+    cells = {name: value for name, value in flat(row).items() if value is not None}
+    by_last_part = {plain(name.rpartition(".")[2]): value for name, value in cells.items()}
+    return str((by_last_part | {plain(name): value for name, value in cells.items()}).get(plain(column), ""))
 
 
 @contextmanager

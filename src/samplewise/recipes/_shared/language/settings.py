@@ -8,13 +8,14 @@ from typing import Any, ClassVar, Literal, NotRequired, TypedDict
 import samplewise as sw
 from samplewise.recipes._shared.hub import resolved
 from samplewise.recipes._shared.learners import AdamWSettings
+from samplewise.recipes._shared.splits import Grouping
 
 TOKENS_PER_PASS = 512
 """What a micro-batch holds by default. Larger passes are no faster on a CPU, and this many fit a laptop."""
 
 
 @dataclass(frozen=True)
-class LanguageSettings(AdamWSettings):
+class LanguageSettings(Grouping, AdamWSettings):
     # A model may move. It is recognised by its weights, and a tokenizer by the tokens that it gives.
     may_change: ClassVar[tuple[str, ...]] = ("model", "revision", "tokenizer", "activation_checkpointing")
     inherited = (

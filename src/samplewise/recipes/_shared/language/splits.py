@@ -1,6 +1,6 @@
 """Which rows are held out, and the splits of data that fit in memory."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -9,36 +9,46 @@ import numpy as np
 import samplewise as sw
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.summary import counted, note, say_read
-from samplewise.recipes._shared.language.rows import Layout, Row, at, cache_folder, files_of, read_rows
+from samplewise.recipes._shared.language.rows import Layout, Row, at, cache_folder, files_of, group_of, read_rows
 from samplewise.recipes._shared.language.settings import LanguageSettings
+from samplewise.recipes._shared.splits import check_groups
 
 SPLITS = ("validation", "train", "test")
+NOWHERE = len(SPLITS)
+"""The place of a training row's copy in a held-out group."""
 Item = TypeVar("Item")
 Rule = dict[str, Any]
 """The `fact` of a `HoldOut`, or nothing for a source without rows."""
 
 
-def held_out(questions: Iterable[Any], shares: tuple[float, float], source: object) -> tuple[np.ndarray, Rule]:
-    """Return each row's place in `SPLITS`, and the rule. What the model is given decides, so copies stay together."""
-    keys = sw.HoldOut.keys(questions)
-    places = np.ones(len(keys), np.uint8)
-    if not len(keys):
-        return places, {}
-    try:
-        rule = sw.HoldOut.cut(keys, validation=shares[0], test=shares[1])
-    except sw.UserError:
-        note(f"{source} has too few different rows to hold any out, so all are trained on")
-        rule = sw.HoldOut.cut(keys)
-    rows = rule.rows(keys)
-    places[rows["validation"]], places[rows["test"]] = 0, 2
-    return places, rule.fact
+class Questions(NamedTuple):
+    """What decides the split of a source's rows."""
 
+    keys: np.ndarray
+    """Of what the model is given in each, so that copies stay together."""
+    groups: list[str] | None
 
-def check_unseen(run: sw.Run[Any], questions: Iterable[Any], source: object) -> None:
-    """Data that are new to the run are scored whole, so they must not be its training rows in another file."""
-    if len(keys := sw.HoldOut.keys(questions)):
-        for rule in filter(None, run.facts["hold_outs"]):
-            sw.HoldOut(**rule).check_unseen(keys, source)
+    def rule(self, shares: tuple[float, float], column: str | None, source: object) -> Rule:
+        if any(shares):
+            check_groups(column, self.groups, source)
+        if not len(self.keys):
+            return {}
+        try:
+            return sw.HoldOut.cut(
+                self.keys, validation=shares[0], test=shares[1], groups=self.groups, source=source
+            ).fact
+        except sw.UserError:
+            if column:
+                raise
+            note(f"{source} has too few different rows to hold any out, so all are trained on")
+            return sw.HoldOut.cut(self.keys).fact
+
+    def places(self, rule: Rule) -> np.ndarray:
+        """Return each row's place in `SPLITS`, or `NOWHERE`."""
+        places = np.full(len(self.keys), NOWHERE, np.uint8)
+        for split, rows in sw.HoldOut(**rule).rows(self.keys, self.groups).items() if rule else ():
+            places[rows] = SPLITS.index(split)
+        return places
 
 
 class Source:
@@ -59,13 +69,24 @@ class Source:
             return files
         raise sw.UserError(f"{self.path} has only {' and '.join(self.named)} files; add one named like {split}.jsonl")
 
-    def split_to_score(self, run: sw.Run[Any], is_known: Callable[[], bool]) -> str:
-        """Return `--split`, or "all" for a source that is new to the run and has no named splits."""
+    def split_to_score(
+        self, run: sw.Run[Any], is_known: Callable[[], bool], read: Callable[[], tuple[Questions, np.ndarray]]
+    ) -> tuple[str, Rule | None]:
+        """Return `--split`, or "all" for a source that is new to the run, and the run's own rule if rows were added.
+
+        `read` returns the rows' questions, and the keys of the lines of any prose, whose cuts move when it changes.
+        """
         split: str = run.settings.split
         if self.has_own(split) or is_known():
-            return split
+            return split, None
+        (questions, lines), rules = read(), [*filter(None, run.facts["hold_outs"])]
+        for rule in () if len(lines) else rules:
+            if sw.HoldOut(**rule).is_kept_in(*questions):
+                return split, rule
         if "data" in run.given and "all" in self.named:
-            return "all"
+            for rule in (*rules, *run.facts.get("trained_lines", ())):
+                sw.HoldOut(**rule).check_unseen(np.concatenate([questions.keys, lines]), self.path)
+            return "all", None
         raise sw.UserError(
             f"{self.path} is not what {run.folder} was trained on, so its {split} split is unknown; "
             "restore it, or give --data the file to score"
@@ -84,7 +105,7 @@ def nothing_to_score(run: sw.Run[Any]) -> sw.UserError:
 
 class _Read(NamedTuple, Generic[Item]):
     items: list[Item]
-    questions: list[str]
+    questions: Questions
     digest: str
 
 
@@ -99,54 +120,64 @@ class Table(Generic[Item]):
 
     def for_training(self) -> tuple[list[Item], list[Item]]:
         """Return the items to train and to validate on, and have the run remember them."""
-        parts = [self._described(source, ["train", "validation"]) for source in self._sources]
-        read = [(self._read(source.files("train")), source) for source in self._sources]
-        self._run.remember(digests=[rows.digest for rows, _ in read])
-        self._run.remember(hold_outs=[held_out(rows.questions, each.shares, each.path)[1] for rows, each in read])
-        return [item for each in parts for item in each["train"]], [
-            item for each in parts for item in each["validation"]
-        ]
+        rules, training, validation = [*map(self._rule, self._sources)], list[Item](), list[Item]()
+        for source, rule in zip(self._sources, rules, strict=True):
+            parts = self._described(source, ["train", "validation"], rule)
+            training += (item for item, _ in parts["train"])
+            validation += (item for item, _ in parts["validation"])
+        self._run.remember(digests=[self._read(source.files("train")).digest for source in self._sources])
+        self._run.remember(hold_outs=rules)
+        return training, validation
 
-    def to_score(self) -> list[Item]:
-        items = []
-        for source in self._sources:
-            split = source.split_to_score(self._run, lambda source=source: self._is_known(source))  # type: ignore[misc]
-            if split == "all":
-                check_unseen(self._run, self._read(source.files(split)).questions, source.path)
-            items += self._described(source, [split])[split]
-        if not items:
+    def to_score(self) -> tuple[list[Item], list[str]]:
+        """Return the items, and the group of each."""
+        scored = [each for source in self._sources for each in self._scored(source)]
+        if not scored:
             raise nothing_to_score(self._run)
-        return items
+        return [item for item, _ in scored], [group for _, group in scored]
 
-    def _is_known(self, source: Source) -> bool:
-        return self._read(source.files("train")).digest in self._run.facts["digests"]
+    def _scored(self, source: Source) -> list[tuple[Item, str]]:
+        split, rule = source.split_to_score(
+            self._run,
+            lambda: self._read(source.files("train")).digest in self._run.facts["digests"],
+            lambda: (self._read(source.files("train")).questions, np.empty(0, np.uint64)),
+        )
+        return self._described(source, [split], rule)[split]
 
-    def _described(self, source: Source, splits: list[str]) -> dict[str, list[Item]]:
-        parts = {split: self._split(source, split) for split in splits}
+    def _rule(self, source: Source) -> Rule:
+        questions = self._read(source.files("train")).questions
+        return questions.rule(source.shares, self._run.settings.group_by, source.path)
+
+    def _described(self, source: Source, splits: list[str], rule: Rule | None) -> dict[str, list[tuple[Item, str]]]:
+        parts = {split: self._split(source, split, rule) for split in splits}
         say_read(
             source.path, {name: counted(len(each), self._things, source.files(name)) for name, each in parts.items()}
         )
         return parts
 
-    def _split(self, source: Source, split: str) -> list[Item]:
+    def _split(self, source: Source, split: str, rule: Rule | None) -> list[tuple[Item, str]]:
         items, questions, _ = self._read(source.files(split))
+        grouped = [*zip(items, questions.groups or [""] * len(items), strict=True)]
         if split == "all" or source.has_own(split):
-            return items
-        places, _ = held_out(questions, source.shares, source.path)
-        return [items[number] for number in np.flatnonzero(places == SPLITS.index(split))]
+            return grouped
+        places = questions.places(rule or self._rule(source))
+        return [grouped[number] for number in np.flatnonzero(places == SPLITS.index(split))]
 
     def _read(self, files: list[Path]) -> _Read[Item]:
         if (*files,) not in self._known:
-            items, questions, digests, bad = [], [], [], BadItems("rows")
+            items, asked, groups, digests = [], [], [], []
+            bad, column = BadItems("rows"), self._run.settings.group_by
             for file in files:
                 for place, row in read_rows(file, self._layouts, bad):
                     with at(place, bad):
                         question, item = self._parse(place, row)
                         items.append(item)
-                        questions.append(sw.digest(repr(question)))
+                        asked.append(sw.digest(repr(question)))
+                        groups.append(group_of(row, column))
                         digests.append(sw.digest(repr(sorted(row.items()))))
             bad.settle(len(items) + bad.count)
             if not items:
                 raise sw.UserError(f"{files[0]} holds no rows; check the path")
+            questions = Questions(sw.HoldOut.keys(asked), groups if column else None)
             self._known[(*files,)] = _Read(items, questions, sw.digest(digests))
         return self._known[(*files,)]

@@ -1,11 +1,14 @@
 """Layers whose output at a real frame never depends on padding, and so not on the micro-batch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 import samplewise as sw
 from samplewise.formats.speech.speech_corpus import Corpus
+from samplewise.recipes._shared.intervals import Groups, bounds
 from samplewise.recipes._shared.speech.batches import UNKNOWN
 
 
@@ -90,3 +93,9 @@ def loss_and_accuracy(logits: Tensor, targets: Tensor) -> tuple[sw.Mean, sw.Mean
     known = targets != UNKNOWN
     losses = F.cross_entropy(logits, targets, ignore_index=UNKNOWN, reduction="none")
     return sw.mean(losses, mask=known), sw.mean(logits.argmax(1) == targets, mask=known)
+
+
+def frame_bounds(logits: Tensor, states: Tensor, groups: Groups) -> dict[str, Any]:
+    """The frames of one utterance err together, so it is one draw."""
+    right, frames = (logits.argmax(-1) == states).sum(1), (states != UNKNOWN).sum(1)
+    return bounds("frame_accuracy", right, frames, groups=groups, most=1)

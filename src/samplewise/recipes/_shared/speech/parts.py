@@ -107,6 +107,12 @@ def scored_part(run: sw.Run[Any], speakers: Speakers = None) -> Corpus:
     return corpus
 
 
+def scored_groups(settings: CorpusSettings, scored: Corpus) -> list[str] | None:
+    """Where whole speakers are held out, the score is for new speakers, and each is one draw."""
+    named = {"validation": settings.validation_speakers, "test": settings.test_speakers}.get(settings.split)
+    return scored.speakers() if named or settings.group_by else None
+
+
 def stored_part(run: sw.Run[Any], part: str, speakers: Speakers = None) -> Corpus:
     """Return "train" or "validation" as training divided them."""
     parts = _stored_parts(run, speakers)

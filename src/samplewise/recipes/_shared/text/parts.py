@@ -3,7 +3,7 @@
 import zlib
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -90,6 +90,7 @@ def training_text(run: sw.Run[Any], unit: Unit) -> Text:
     tokens = reader.numbers(files, vocabulary)
     identity = {"tokens": total, "checksum": zlib.crc32(tokens.data), "test_start": stop}
     run.remember(vocabulary=vocabulary.tokens, **identity, **column_facts(run))
+    run.remember(trained_lines=sw.HoldOut.trained_on(_lines(tokens[start:stop], vocabulary)).fact)
 
     validation = None
     if "validation" in parts:
@@ -123,6 +124,8 @@ def scored_text(run: sw.Run[Any], unit: Unit) -> np.ndarray:
                 f"{data} is not the text that {run.folder} was trained on, and has no {split} split; "
                 "restore it, or give --data the file to score"
             )
+        if "trained_lines" in run.facts:
+            sw.HoldOut(**run.facts["trained_lines"]).check_unseen(sw.HoldOut.keys(_lines(tokens, vocabulary)), data)
         if run.workers.is_leader:
             warn(f"{data} is not the training text, so all of its {len(tokens):,} {unit.name} are scored")
         return _after_line_end(tokens, vocabulary)
@@ -143,6 +146,14 @@ def trained_text(run: sw.Run[Any], unit: Unit) -> np.ndarray | None:
         if _is_training_text(tokens, run)
         else None
     )
+
+
+def _lines(tokens: np.ndarray, vocabulary: Vocabulary) -> Iterator[bytes]:
+    """Yield the lines' tokens. The few lines that span two pieces are left out."""
+    for start in range(0, len(tokens), _PIECE):
+        piece = tokens[start : start + _PIECE].astype("<u4")
+        ends, content = np.flatnonzero(piece == vocabulary.numbers[END]) * piece.itemsize, piece.tobytes()
+        yield from (content[begin:end] for begin, end in pairwise(ends.tolist()))
 
 
 def _is_training_text(tokens: np.ndarray, run: sw.Run[Any]) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal, TypedDict
+from typing import Any, ClassVar, Literal, NotRequired, TypedDict
 
 import samplewise as sw
 from samplewise.recipes._shared.learners import CNTK, RATES, AdamWSettings
@@ -87,3 +87,5 @@ class TextFacts(TypedDict):
     checksum: int
     test_start: int
     reads_tables: bool
+    trained_lines: NotRequired[dict[str, Any]]
+    """The `sw.HoldOut` that knows the lines of the training split."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 import samplewise as sw
 from samplewise.compat import cntk
 from samplewise.recipes._shared.baselines import Scores, fitted_to_training, strongest
+from samplewise.recipes._shared.intervals import bounds, known, loss_bounds, stretches
 from samplewise.recipes._shared.learners import build_learner
 from samplewise.recipes._shared.text.generation import Sampling, generate
 from samplewise.recipes._shared.text.model import LanguageModel
@@ -29,13 +31,29 @@ NGRAM_TOKENS = 5_000_000
 DECAY_PER_EPOCH = 0.8
 
 
-def full_softmax(model: LanguageModel, batch: tuple[Tensor, Tensor], state: Tensor | None) -> dict[str, Any]:
+def full_softmax(
+    model: LanguageModel, batch: tuple[Tensor, Tensor], state: Tensor | None, *, bounded: bool = False
+) -> dict[str, Any]:
     logits, state = model(batch[0], state)
     logits, targets = logits.flatten(0, 1), batch[1].flatten()
-    real = targets != IGNORE
-    loss = sw.mean(F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none"), mask=real)
-    scores = {} if model.training else {"accuracy": sw.mean(logits.argmax(1) == targets, mask=real)}
-    return {"loss": loss, "perplexity": sw.perplexity(loss), **scores, "state": state}
+    losses, real = F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none"), targets != IGNORE
+    loss = sw.mean(losses, mask=real)
+    metrics = {"loss": loss, "perplexity": sw.perplexity(loss), "state": state}
+    if not model.training:
+        is_right = logits.argmax(1) == targets
+        metrics["accuracy"] = sw.mean(is_right, mask=real)
+        if bounded:
+            metrics |= _bounds(*(each.view_as(batch[1]).sum(1) for each in (losses, is_right, real)))
+    return metrics
+
+
+def _bounds(losses: Tensor, right: Tensor, tokens: Tensor) -> dict[str, Any]:
+    """The arguments have a sum for each lane. Rows arrive a window at a time, and the text runs along the lanes."""
+
+    def groups(rows: Tensor) -> np.ndarray:
+        return stretches(rows).reshape(len(tokens), -1).T.ravel()
+
+    return loss_bounds(losses, tokens, groups=groups) | bounds("accuracy", right, tokens, groups=groups, most=1)
 
 
 def fit(
@@ -99,7 +117,9 @@ def scored_streams(tokens: np.ndarray) -> sw.Streams:
 
 def score(run: sw.Run[Any], model: LanguageModel, unit: Unit) -> dict[str, float]:
     tokens = scored_text(run, unit)
-    metrics = run.evaluator(run.load(model), full_softmax).evaluate(scored_streams(tokens))
+    metrics = known(
+        run.evaluator(run.load(model), partial(full_softmax, bounded=True)).evaluate(scored_streams(tokens))
+    )
     metrics["unknown_rate"] = float(np.mean(tokens[1:] == vocabulary_of(run).unknown))
 
     def ngram_scores(trained: sw.Run[Any]) -> Scores | None:
