@@ -4,6 +4,7 @@ The hash is XXH3, which keeps up with memory. It tells honest changes apart, and
 Runs store these values, so the bytes that are hashed for each type must never change.
 """
 
+import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
@@ -50,9 +51,19 @@ def key(example: Any) -> int:
 def keys(examples: Iterable[Any]) -> np.ndarray:
     """Return a 64-bit hash of each example. An array of numbers has an example in each row."""
     if isinstance(examples, np.ndarray) and _holds_numbers(examples) and examples.size:
-        rows = (block.reshape(len(block), -1).view(f"V{block[0].nbytes}")[:, 0].tolist() for block in _blocks(examples))
+        rows: Iterator[Any] = (block.reshape(len(block), -1) for block in _blocks(examples))
         return np.concatenate([np.fromiter(map(xxhash.xxh3_64_intdigest, each), np.uint64, len(each)) for each in rows])
     return np.fromiter(map(key, examples), np.uint64)
+
+
+def spelling(name: str) -> str:
+    """Return what the ways of typing one name have in common. One gap makes pandas write a column's 12 as 12.0.
+
+    >>> spelling(" Site  A.") == spelling("site a"), spelling("12.0") == spelling("12")
+    (True, True)
+    """
+    plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return re.sub(r"^(-?\d+)\.0$", r"\1", plain).rstrip(". ") or plain
 
 
 def _pieces(value: Any) -> Iterator[Any]:

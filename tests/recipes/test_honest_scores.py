@@ -176,6 +176,41 @@ def test_a_language_models_interval_is_that_of_its_documents_scored_one_by_one(t
     assert "loss_low" not in alone[0]
 
 
+def test_a_group_is_known_however_it_is_typed_and_must_be_named_on_every_row(tmp_path):
+    flags = [*with_sites("flow", tmp_path / "data"), "--group-by", "site"]
+    keys, names = sw.HoldOut.keys(range(60)), [f"{row // 3}" for row in range(60)]
+    rule = sw.HoldOut.cut(keys, validation=0.3, test=0.3, groups=names)
+    typed = [(name, f"{name}.0", f"\xa0{name}.")[row % 3] for row, name in enumerate(names)]
+    np.testing.assert_equal(rule.rows(keys, typed), rule.rows(keys, names))
+    flags[1].write_text(flags[1].read_text().removesuffix("11"))
+    assert "1 of 60 examples no 'site'" in train("flow", flags, status=2).err
+
+
+@pytest.mark.parametrize("recipe", ["flow", "transformer", "autoencoder", "word-lm", *numbered.LANGUAGE])
+def test_rows_that_a_table_marks_as_a_test_split_are_never_trained_on(recipe, tmp_path):
+    flags = numbered.write(recipe, tmp_path / "data", ())[2:] if recipe in numbered.LANGUAGE else []
+    rows = (f"{row},{row % 7},a,b,c,{['train', 'Test'][row % 2]}\n" for row in range(40))
+    Path("all.csv").write_text("x,y,source,target,text,Split\n" + "".join(rows))
+    assert "'split' with test and train rows" in train(recipe, ["--data", "all.csv", *flags], status=2).err
+
+
+def test_listed_recordings_in_a_test_folder_and_a_speaker_in_another_case_are_held_out(tmp_path):
+    flags = numbered.write("transcribe", tmp_path / "data", range(24))
+    (tmp_path / "data/test").mkdir()
+    names = [f"test/{row}.wav" if row < 5 else f"{row}.wav" for row in range(24)]
+    for name in names[:5]:
+        (tmp_path / "data" / Path(name).name).rename(tmp_path / "data" / name)
+    speakers = ["bob"] * 18 + ["anna", "Anna"] * 3
+    flags[1].write_text("audio,text,speaker\n" + "".join(map("{},ab,{}\n".format, names, speakers)))
+    said = train("transcribe", [*flags, "--validation-speakers", "anna"]).err
+    assert re.search(r"train +13 utterances.*\n +validation +6 utterances", said)
+    assert "5 utterances" in cli("eval", "run").err
+
+
+def test_words_that_are_all_right_still_get_a_wide_interval():
+    assert sw.interval("word_error", [0] * 10, [4] * 10)["word_error_high"] == pytest.approx(0.2775, abs=1e-4)
+
+
 def test_clips_of_unknown_recordings_get_no_score(tmp_path):
     data = numbered.write("video", tmp_path / "data", range(24))[1]
     said = train("video", ["--data", data, *video.SMALL[:-2]]).err

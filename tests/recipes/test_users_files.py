@@ -1,6 +1,7 @@
 """Files as scientists have them: read as they say, or refused; and predictions that line up with them."""
 
 import csv
+import json
 import re
 from datetime import date, timedelta
 from pathlib import Path
@@ -26,8 +27,8 @@ from samplewise.formats.tables.rows import open_table
 from samplewise.formats.text import read_text
 from tests.formats import audio_files
 from tests.formats.raster_files import save_geotiff, save_netcdf
-from tests.recipes import numbered
-from tests.recipes.tiny import flow, image
+from tests.recipes import numbered, tiny
+from tests.recipes.tiny import flow, image, llm
 from tests.support import cli
 
 FRAMES = np.random.default_rng(0).normal(288, 1, (64, 4, 5)).astype(np.float32)
@@ -57,6 +58,15 @@ def wells(units="degC,m"):
 def test_excels_plain_csv_opens_and_says_so():
     said = train("flow", "--data", saved("wells.csv", wells("°C,µm"), "cp1252"), *flow.SMALL)
     assert re.search("columns +Wärme, depth\n +encoding +WINDOWS-1252 in wells.csv", said)
+
+
+def test_a_central_european_csv_is_shown_as_western_until_its_encoding_is_named():
+    table = saved("a.csv", wells().replace("Wärme", "Měření").replace("well", "Plzeň"), "cp1250")
+    assert re.search("columns +Mìøení, depth\n +encoding +WINDOWS-1252", train("flow", "--data", table, "--dry-run"))
+    said = train("flow", "--data", table, "--encoding", "cp1250", *flow.SMALL)
+    assert re.search("columns +Měření, depth\n +encoding +CP1250", said)
+    assert "WINDOWS-1252 in a.csv" in cli("predict", "run", table, status=2).err
+    assert "Plzeň 0" in cli("predict", "run", table, "--encoding", "cp1250").out
 
 
 @pytest.mark.parametrize(
@@ -102,6 +112,20 @@ def test_segment_times(header, cells):
     else:
         [(_, audio, *_)] = read_spoken(table, BadItems("rows"))
         assert (audio.start / audio.rate, audio.stop / audio.rate) == (1.5, 2)
+
+
+def test_a_segment_whose_start_is_missing_is_not_taken_for_the_whole_file():
+    Path("a.wav").write_bytes(audio_files.wav_bytes(np.zeros(3 * audio_files.RATE)))
+    table, bad = saved("a.csv", "file,offset,duration,text\na.wav,,0.5,part\na.wav,,3,all\n"), BadItems("rows")
+    assert [each.text for each in read_spoken(table, bad)] == ["all"]
+    with pytest.raises(UserError, match=r"line 2: .* there is no start"):
+        bad.settle(2)
+
+
+def test_the_header_of_joined_tables_is_no_example_and_llm_takes_the_usual_flag():
+    flags = numbered.write("llm", Path("data"), ())[2:]
+    table = saved("a.csv", "id,body\n1,the cat\nid,body\n2,the dog\n")
+    assert ", 2 texts" in train("llm", "--data", table, "--text-column", "body", *flags, "--dry-run")
 
 
 @pytest.mark.parametrize(
@@ -189,6 +213,9 @@ def test_forecast_refuses_another_unit_or_scale():
         ("transcribe", "parquet"),
         ("transformer", "tsv"),
         ("autoencoder", "csv"),
+        ("lyrics", "xlsx"),
+        ("llm", "csv"),
+        ("dpo", "jsonl"),
     ],
 )
 def test_predictions_keep_the_rows_that_they_were_made_for(recipe, suffix):
@@ -205,6 +232,17 @@ def test_predictions_keep_the_rows_that_they_were_made_for(recipe, suffix):
     names, *rows = (row.cells for row in open_table(Path(f"out.{suffix}")))
     assert names[: 2 + header.count(",")] == ["sample", *header.split(",")] and len(names) > 2 + header.count(",")
     assert [row[:2] for row in rows] == [[f"s{at}", cells[at].partition(",")[0]] for at in range(3)]
+
+
+def test_each_row_of_a_table_of_chats_gets_the_answer_that_it_gets_alone():
+    train("llm", *tiny.make("llm", Path("data"))[0])
+    chats = [*llm.chats(2)]
+    llm.write_rows(Path("in.jsonl"), [{"id": 7, "messages": chats[0]}, {"id": 8, "messages": chats[1][:1]}])
+    greedy = ["--temperature", 0, "--length", 4]
+    cli("predict", "run", "in.jsonl", *greedy, "--out", "out.jsonl")
+    alone = [cli("predict", "run", chat[0]["content"], *greedy).out.removesuffix("\n") for chat in chats]
+    rows = map(json.loads, Path("out.jsonl").read_bytes().splitlines())
+    assert [(row["id"], row["answer"]) for row in rows] == [*zip((7, 8), alone, strict=True)]
 
 
 def test_the_instructions_of_an_image_export_give_what_predict_gives():

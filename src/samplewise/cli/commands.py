@@ -115,7 +115,9 @@ def evaluate(folder: Path, recipe_file: str | None, as_one_object: bool, flags: 
         returned = call(recipe, "evaluate", "a function evaluate(run) that returns metrics", run)
     for name in run.unused_flags():
         warn(f"--{name.replace('_', '-')} had no effect, since this recipe scores in its own way")
-    metrics = {name: float(value) for name, value in returned.items()}
+    # An interval follows its score.
+    names = (name + end for name in returned for end in ("", "_low", "_high"))
+    metrics = {name: float(returned[name]) for name in names if name in returned}
     if run.workers.is_leader:
         width = max(map(len, metrics), default=0)
         table = "\n".join(f"{name:{width}}  {value:.6g}" for name, value in metrics.items())

@@ -10,6 +10,7 @@ from typing import Any
 
 from samplewise.errors import RunError, UserError, suggest, warn
 from samplewise.formats import policy
+from samplewise.formats.summary import say_encodings
 from samplewise.recipe import facts
 from samplewise.recipe.run import Run
 from samplewise.recipe.settings import Settings, StandardSettings
@@ -51,7 +52,10 @@ def call(recipe: ModuleType, name: str, form: str, run: Run[Any], *arguments: An
         warn(altered)
     try:
         with reading:
-            return function(run, *arguments)
+            try:
+                return function(run, *arguments)
+            finally:
+                say_encodings()
     except UserError as error:
         data = settings.data
         if "--data" in str(error) if data is None else f"{data} does not exist" in str(error):

@@ -78,7 +78,12 @@ def in_blocks(array: np.ndarray, rows: np.ndarray | None = None) -> Iterator[np.
     """Yield an array's `rows`, or all of them, a megabyte at a time."""
     step = max(1, _ROWS_BLOCK // max(1, array[:1].nbytes))
     for start in range(0, len(array if rows is None else rows), step):
-        yield array[start : start + step] if rows is None else array[rows[start : start + step]]
+        if rows is None:
+            yield array[start : start + step]
+        elif (np.diff(some := rows[start : start + step]) == 1).all():  # a slice copies nothing
+            yield array[some[0] : some[-1] + 1]
+        else:
+            yield array[some]
 
 
 def read_at_most(file: IO[bytes] | BufferedIOBase, count: int) -> bytearray:

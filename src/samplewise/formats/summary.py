@@ -10,14 +10,24 @@ from samplewise.formats import policy
 
 def say_read(source: Path | str, facts: Mapping[str, str]) -> None:
     """Print the parts of the data, their classes and their scale, a line each. Empty facts are left out."""
-    found = policy.current().encodings
-    facts = (
-        {**facts, "encoding": listed((f"{encoding} in {name}" for name, encoding in found.items()), 5)}
-        if found
-        else facts
-    )
+    facts = {**facts, "encoding": encodings} if (encodings := _new_encodings()) else facts
     width = max(map(len, facts), default=0)
     note("\n".join([f"read {source}", *(f"  {name:{width}}  {fact}" for name, fact in facts.items() if fact)]))
+
+
+def say_encodings() -> None:
+    """Name the encodings that no summary has, as those of the inputs of `predict`."""
+    if encodings := _new_encodings():
+        note(f"read the encoding {encodings}; if accents are wrong, name another with --encoding")
+
+
+def _new_encodings() -> str:
+    reading = policy.current()
+    new = [
+        each for name, encoding in reading.encodings.items() if (each := f"{encoding} in {name}") not in reading.said
+    ]
+    reading.said.update(new)
+    return listed(new, 5)
 
 
 def note(text: str) -> None:

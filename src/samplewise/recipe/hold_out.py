@@ -187,7 +187,8 @@ def _mended(
     is_staple = (sizes > _FEW_COPIES) & (sizes >= max(shares.values()) * len(units)) & (not are_groups)
     places[is_staple] = _TRAIN
 
-    label_of = np.zeros(len(units), int) if labels is None else np.unique(labels, return_inverse=True)[1]
+    numbers = {label: number for number, label in enumerate(sorted({*(labels or ())}))}
+    label_of = np.fromiter(map(numbers.__getitem__, labels), int) if labels else np.zeros(len(units), int)
     trained = np.bincount(label_of, places[unit_of] == _TRAIN)
     for label in np.flatnonzero(trained == 0):
         members = unit_of[label_of == label]
@@ -223,7 +224,10 @@ def _check_shares(validation: float, test: float) -> None:
 
 
 def _texts(names: Names) -> list[str]:
-    return ["" if name is None else str(name) for name in (names.tolist() if isinstance(names, np.ndarray) else names)]
+    values: list[Any] = names.tolist() if isinstance(names, np.ndarray) else list(names)
+    if isinstance(names, np.ndarray) and names.dtype.kind == "U":
+        return values
+    return ["" if name is None else str(name) for name in values]
 
 
 def _digest(keys: np.ndarray, *names: Names | None) -> str:
@@ -234,7 +238,7 @@ def _units(keys: np.ndarray, groups: list[str] | None) -> np.ndarray:
     """Return the key that decides each example's split. 'Site A' and 'site a ' are one group."""
     if groups is None:
         return keys
-    hashes = {name: digests.key(plain) if (plain := name.strip().casefold()) else 0 for name in set(groups)}
+    hashes = {name: digests.key(plain) if (plain := digests.spelling(name)) else 0 for name in set(groups)}
     named = np.fromiter(map(hashes.__getitem__, groups), np.uint64, len(groups))
     return np.where(named == 0, keys, named)
 

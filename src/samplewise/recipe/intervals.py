@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
+
+from samplewise.digests import spelling
 
 _NORMAL = 1.96
 _STUDENT = (12.706, 4.303, 3.182, 2.776)
@@ -32,12 +35,14 @@ def interval(
     totals = np.asarray(totals, np.float64)
     are_booleans = counts is None and bool(np.isin(totals, (0, 1)).all())
     counts = np.ones_like(totals) if counts is None else np.asarray(counts, np.float64)
+    # Words that are all right have no variance, and the next example may still have a wrong one.
+    are_booleans |= not totals.any() or bool((totals == counts).all())
     examples, is_signed = len(totals), bool((totals < 0).any())
     if groups is not None:
         # An example without a group is a group of its own. One group alone says nothing of how groups differ.
-        distinct, group_of = np.unique(
-            [str(each).strip().casefold() or f"\0{at}" for at, each in enumerate(groups)], return_inverse=True
-        )
+        plain = cache(spelling)
+        names = [plain(str(each)) or f"\0{at}" for at, each in enumerate(groups)]
+        distinct, group_of = np.unique(names, return_inverse=True)
         if len(distinct) > 1:
             totals, counts = np.bincount(group_of, totals), np.bincount(group_of, counts)
     draws = len(totals)

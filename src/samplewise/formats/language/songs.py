@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +11,9 @@ from samplewise.errors import UserError, warn
 from samplewise.formats import paths
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.packed import plain_suffix
+from samplewise.formats.tables.cells import Cells
 from samplewise.formats.tables.objects import read_objects
-from samplewise.formats.tables.records import part_in, read_records
+from samplewise.formats.tables.records import Record, part_in, read_records
 from samplewise.formats.tables.rows import SUFFIXES as TABLES
 from samplewise.formats.tables.rows import is_table
 from samplewise.formats.text import read_lines
@@ -94,12 +95,25 @@ def _read_table(path: Path, bad: BadItems) -> dict[str, list[Song]]:
     if not is_table(path):
         raise UserError(f"{path} is a file; give the folder that holds a .txt file for each song, or a table of them")
     parts: dict[str, list[Song]] = defaultdict(list)
-    for place, line, values, _ in read_records(path, _COLUMNS, required=["text"], bad=bad):
+    for record in read_records(path, _COLUMNS, required=["text"], bad=bad):
         with bad.catching():
-            part, text = part_in(place, values), unicodedata.normalize("NFC", values["text"])
-            song = _song_of(text.splitlines(), values.get("name") or f"row {line}", f"{place}: its song")
-            parts[part].append(song._replace(group=values.get("group", "")))
+            part, song = part_in(record.place, record.values), _song_in(record)
+            parts[part].append(song)
     return parts
+
+
+def listed_songs(path: Path, bad: BadItems) -> Iterator[tuple[Song, Cells]]:
+    """Yield the song in each row of a table, with the row."""
+    for record in read_records(path, _COLUMNS, required=["text"], bad=bad):
+        with bad.catching():
+            yield _song_in(record), record.cells
+
+
+def _song_in(record: Record) -> Song:
+    place, line, values, _ = record
+    lines = unicodedata.normalize("NFC", values["text"]).splitlines()
+    song = _song_of(lines, values.get("name") or f"row {line}", f"{place}: its song")
+    return song._replace(group=values.get("group", ""))
 
 
 def _read_folders(root: Path, bad: BadItems) -> dict[str, list[Song]]:

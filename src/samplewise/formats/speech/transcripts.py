@@ -28,6 +28,8 @@ def _timed(*words: str) -> tuple[str, ...]:
 
 
 _LOOKS_LIKE_A_TIME = re.compile(r"(^|[\W_])(start|begin|onset|end|stop)($|[\W_])", re.IGNORECASE)
+_NEARLY_ALL = 0.9
+"""A duration that describes a whole file may be rounded."""
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:\.\d*)?)")
 _ROLES = {
     "path": ("audio", "audio_filepath", "audio_path", "wav", "wav_filename", "path", "file", "file_name", "filename"),
@@ -127,7 +129,7 @@ def _from_table(path: Path, bad: BadItems, transcribed: bool) -> Iterator[Spoken
         with bad.catching():
             place, values = record.place, record.values
             audio, name = open_audio(_found(values["path"], folders, place)), values["path"]
-            if times := _times(record):
+            if times := _times(record, audio.seconds):
                 audio = audio.between(*times, place)
                 name += f"[{audio.start / audio.rate:.2f}-{audio.stop / audio.rate:.2f}]"
             if not transcribed:
@@ -157,7 +159,7 @@ def _check_no_times(path: Path, record: Record) -> None:
             raise UserError(f"{path}: the column {name!r} may hold times; call them start and end, and give seconds")
 
 
-def _times(record: Record) -> tuple[float, float | None] | None:
+def _times(record: Record, length: float) -> tuple[float, float | None] | None:
     def seconds(role: str) -> float | None:
         # No time has a thousands mark, so a comma is a decimal one.
         if not (cell := record.values.get(role, "").replace(",", ".")):
@@ -175,6 +177,12 @@ def _times(record: Record) -> tuple[float, float | None] | None:
     if first is not None and end is None and offset is not None:  # as in onset and offset
         return first, offset
     start = first if offset is None else offset
+    is_gap = start is None and end is None and not {"start", "offset"}.isdisjoint(record.values)
+    if is_gap and (seconds("duration") or length) < _NEARLY_ALL * length:
+        raise UserError(
+            f"{record.place}: the duration is less than the file's {length:g} s, and there is no start; "
+            "fill it in, with 0 for the beginning"
+        )
     # As in NeMo's manifests, a duration only describes the file, unless there is a start too.
     if start is not None and end is None and (duration := seconds("duration")) is not None:
         end = start + duration

@@ -1,12 +1,12 @@
 """What a table's cells hold: numbers in either convention, missing values, or text."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from samplewise.digests import spelling
 from samplewise.errors import UserError
 
 Decimal = Literal["point", "comma"]
@@ -59,10 +59,7 @@ def usual_spellings(names: Iterable[str]) -> dict[str, str]:
     {'cat': 'cat', 'Cat.': 'cat', 'dog': 'dog'}
     """
     spellings: dict[str, str] = {}
-    return {
-        name: spellings.setdefault(" ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split()), name)
-        for name, _ in Counter(names).most_common()
-    }
+    return {name: spellings.setdefault(spelling(name), name) for name, _ in Counter(names).most_common()}
 
 
 def one_spelling(labels: Iterable[str], classes: Collection[str] = ()) -> dict[str, str]:

@@ -12,7 +12,8 @@ from samplewise.formats.paths import PART_NAMES, part_named
 from samplewise.formats.summary import listed, note
 from samplewise.formats.tables.cells import Cells, Row, named_cells, plain
 from samplewise.formats.tables.delimited import HEADER_LINES
-from samplewise.formats.tables.rows import Rows, open_table
+from samplewise.formats.tables.objects import read_objects
+from samplewise.formats.tables.rows import Rows, format_of, is_table, open_table
 
 Roles = Mapping[str, Sequence[str]]
 """For each role, the names that its column may have, the best first."""
@@ -109,6 +110,28 @@ def part_in(place: str, values: Mapping[str, str], default: str = "train") -> st
     if (part := part_named(split)) is None:
         raise UserError(f"{place}: the split {split!r:.60} is unknown; {suggest(split, PART_NAMES)}")
     return part
+
+
+def check_one_split(path: Path) -> None:
+    """For a reader that goes by the names of files: refuse a table that marks some of its rows as held out."""
+    if not is_table(path):
+        return
+    if format_of(path) in ("json", "parquet"):  # finding all their columns would take a pass of its own
+        _, first = next(read_objects(path, BadItems("rows")), (0, {}))
+        if "split" not in map(plain, first):
+            return
+    table = open_table(path, names=["split"], prose=True)
+    if (header := find_header(table, {"split": ["split"]}, ["split"])) is None:
+        return
+    top = next(iter(table))
+    if header.row != top and sum(map(bool, header.row.cells)) <= sum(map(bool, top.cells)):
+        return  # a title is narrower than its header, so this is a word of the text
+    records = records_below(header, table, BadItems("rows"))
+    if len(parts := {part_named(record.values["split"]) for record in records} - {None}) > 1:
+        raise UserError(
+            f"{path} has a column 'split' with {' and '.join(sorted(map(str, parts)))} rows, which would be mixed; "
+            "save each split in a file of its own, or rename the column to have new splits cut"
+        )
 
 
 def is_comment(row: Row) -> bool:

@@ -1,13 +1,15 @@
 """The one way in which the built-in recipes hold examples out, and find them again."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NotRequired, TypedDict, TypeVar
 
 import numpy as np
 
 import samplewise as sw
 from samplewise.errors import warn
+from samplewise.formats.tables.records import check_one_split
 
 TEST_SHARE = 0.1
 Rows = Mapping[Any, np.ndarray]
@@ -42,7 +44,7 @@ class Pool:
     def cut(self, *, validation: float, test: float) -> Rows:
         """Return the splits for training, and tie the run to these examples."""
         run = self.run
-        check_groups(getattr(run.settings, "group_by", None), self.groups, self._source)
+        check_groups(getattr(run.settings, "group_by", None), self.groups, self._source, cuts=bool(validation or test))
         if "hold_out" not in run.facts:
             rule = sw.HoldOut.cut(
                 self.keys, validation=validation, test=test, groups=self.groups, labels=self.labels, source=self._source
@@ -87,11 +89,25 @@ class Pool:
         return str(self.run.settings.data or "the training data")
 
 
-def check_groups(column: str | None, groups: Sequence[str] | np.ndarray | None, source: object) -> None:
-    if column and groups is not None and not any(groups):
+def check_groups(column: str | None, groups: Sequence[str] | np.ndarray | None, source: object, *, cuts: bool) -> None:
+    """A spreadsheet's merged cells name only a group's first row, and its other rows would land on any side."""
+    if not column or groups is None:
+        return
+    if (missing := sum(not group.strip() for group in groups)) == len(groups):
         raise sw.UserError(
             f"{source} gives no example a {column!r}; give --group-by a column of the table that lists them"
         )
+    if missing and cuts:
+        raise sw.UserError(
+            f"{source} gives {missing:,} of {len(groups):,} examples no {column!r}, so they cannot be kept with their "
+            "groups; fill it in on every row, with a name of its own for an example that stands alone"
+        )
+
+
+def check_unsplit(run: sw.Run[Any], files: Iterable[Path]) -> None:
+    """Call it on the files that no name puts in a split. A run that has begun keeps the splits that it has."""
+    for file in () if run.resumes else files:
+        check_one_split(file)
 
 
 def rule_of(run: sw.Run[Any]) -> sw.HoldOut | None:

@@ -23,6 +23,7 @@ from samplewise.recipes._shared.learners import LearnerSettings, build_learner
 from samplewise.recipes._shared.splits import (
     Pool,
     Rows,
+    check_unsplit,
     is_from_earlier_release,
     picked,
 )
@@ -194,7 +195,9 @@ def build_model(run: sw.Run[Settings]) -> Flow:
 
 def data_of(run: sw.Run[Settings], columns: tuple[str, ...]) -> Table:
     if run.settings.data is not None:
-        return read(run, run.settings.data, columns, run.settings)
+        table = read(run, run.settings.data, columns, run.settings)
+        check_unsplit(run, [run.settings.data])
+        return table
     random = np.random.RandomState(0)
     side, noise = random.choice([-1.0, 1.0], (BUILT_IN_ROWS, 1)), random.randn(BUILT_IN_ROWS, 2)
     if run.settings.built_in == "blobs":

@@ -7,10 +7,11 @@ from typing import Any, NotRequired
 import samplewise as sw
 from samplewise.recipes._shared.hub import resolved
 from samplewise.recipes._shared.language.settings import LanguageFacts, LanguageSettings
+from samplewise.recipes._shared.table_flags import TextColumn
 
 
 @dataclass(frozen=True)
-class Settings(LanguageSettings):
+class Settings(TextColumn, LanguageSettings):
     """Pretrain or fine-tune a causal model of transformers, on text, on prompts and completions, or on chats."""
 
     may_change = (*LanguageSettings.may_change, "teacher")
@@ -48,6 +49,8 @@ class Settings(LanguageSettings):
             raise sw.UserError("--lora would freeze the random weights of --from-scratch; leave out one of them")
         if not all(0 < weight < math.inf for weight in self.weights):
             raise sw.UserError(f"--weights={self.weights} is out of range; give numbers above 0")
+        if self.columns and self.text_column:
+            raise sw.UserError("--columns and --text-column both choose what is read; give one")
         if len(self.columns) > 2:
             raise sw.UserError("--columns names too many; give one of texts or chats, or a prompt's and a completion's")
         object.__setattr__(self, "teacher", resolved(self.teacher))

@@ -28,10 +28,11 @@ class Corpus:
     def __init__(self, run: sw.Run[Settings], config: Any, encoder: Encoder) -> None:
         settings, longest = run.settings, longest_example(run.settings, config)
         kind = StoredReader if run.facts.get("reading") == 2 else Reader
+        columns = (settings.text_column,) if settings.text_column else settings.columns
         words = vocabulary_size(settings, config, encoder.tokenizer)
-        reader = kind(encoder, settings.columns, longest, words, settings.group_by)
+        reader = kind(encoder, columns, longest, words, settings.group_by)
         length = run.facts.get("window") or settings.max_length or min(_USUAL_LENGTH, longest or _USUAL_LENGTH)
-        self._run, self._sources = run, sources_of(settings)
+        self._run, self._sources = run, sources_of(run)
         self._cache = TokenCache(cache_folder(settings.cache), reader, length)
         self._kept_rules: dict[Source, Rule | None] = {}
 

@@ -13,6 +13,8 @@ from samplewise.formats.bad_items import BadItems
 from samplewise.formats.language import songs
 from samplewise.formats.language.songs import Song
 from samplewise.formats.summary import counted, say_read
+from samplewise.formats.tables.predictions import write_predictions
+from samplewise.formats.tables.writing import check_table_name
 from samplewise.recipes._shared.baselines import strongest
 from samplewise.recipes._shared.learners import build_learner
 from samplewise.recipes._shared.splits import (
@@ -23,7 +25,7 @@ from samplewise.recipes._shared.splits import (
 from samplewise.recipes.lyrics.examples import NO_GAP, Batch, Songs, bare, one_by_one
 from samplewise.recipes.lyrics.features import LINE_FEATURES
 from samplewise.recipes.lyrics.model import PeriodicSegmenter, Segmenter
-from samplewise.recipes.lyrics.outputs import PictureAtEnd, predicted_ends, targets_of
+from samplewise.recipes.lyrics.outputs import PictureAtEnd, is_for_a_table, predicted_ends, songs_by_row, targets_of
 from samplewise.recipes.lyrics.rules import rule_scores
 from samplewise.recipes.lyrics.settings import Facts, PredictOptions, Settings
 from samplewise.runs.migrations import splits as earlier
@@ -155,15 +157,28 @@ def subsets_of(test: list[Song], data: Path, wanted: Sequence[str]) -> dict[str,
 
 
 def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
+    (_predict_rows if is_for_a_table(options) else _predict_files)(run, options)
+
+
+def _with_breaks(run: sw.Run[Settings], plain: Sequence[Song]) -> list[str]:
+    predicted = predicted_ends(run.evaluator(run.load(build_model(run))), plain, run.settings)
+    return [songs.joined(song.lines(), ends) for song, ends in zip(plain, predicted, strict=True)]
+
+
+def _predict_rows(run: sw.Run[Settings], options: PredictOptions) -> None:
+    check_table_name(options.out)
+    plain, given = zip(*songs_by_row(options), strict=True)
+    write_predictions(options.out, ["lyrics"], zip(given, zip(_with_breaks(run, plain)), strict=True))
+
+
+def _predict_files(run: sw.Run[Settings], options: PredictOptions) -> None:
     targets = targets_of(options)
     plain, bad = {}, BadItems("songs")
     for source in targets:  # all of them, so that a bad file stops it before it writes
         with bad.catching():
             plain[source] = songs.read_song(source)
     bad.settle(len(targets))
-    predicted = predicted_ends(run.evaluator(run.load(build_model(run))), list(plain.values()), run.settings)
-    for (source, song), ends in zip(plain.items(), predicted, strict=True):
-        text = songs.joined(song.lines(), ends)
+    for source, text in zip(plain, _with_breaks(run, [*plain.values()]), strict=True):
         if (target := targets[source]) is None:
             print(text)
         else:

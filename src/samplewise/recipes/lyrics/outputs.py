@@ -9,9 +9,13 @@ import numpy as np
 import samplewise as sw
 from samplewise.errors import require
 from samplewise.formats import paths
+from samplewise.formats.bad_items import BadItems
 from samplewise.formats.language import songs
 from samplewise.formats.language.songs import Song
 from samplewise.formats.outputs import claim
+from samplewise.formats.packed import plain_suffix
+from samplewise.formats.tables import rows
+from samplewise.formats.tables.predictions import Given
 from samplewise.formats.tables.writing import names_a_table
 from samplewise.recipes._shared.sentences.outputs import check_text_name
 from samplewise.recipes.lyrics.examples import one_by_one
@@ -60,6 +64,30 @@ def draw(
     figure.savefig(path, dpi=100, metadata=None if step is None else {"step": str(step)})
 
 
+def is_for_a_table(options: PredictOptions) -> bool:
+    return bool(options.out and names_a_table(options.out)) or any(map(_is_table, map(Path, options.inputs)))
+
+
+def songs_by_row(options: PredictOptions) -> list[tuple[Song, Given]]:
+    """Return the inputs' songs, each with its row in a table, or else with its file's name."""
+    found: list[tuple[Song, Given]] = []
+    bad = BadItems("songs")
+    for path in filter(_is_table, inputs := [*map(paths.existing, options.inputs)]):
+        found += songs.listed_songs(path, bad)
+    others = [path for path in inputs if not _is_table(path)]
+    for file in paths.expand(others, songs.SUFFIXES, "lyrics") if others or not inputs else ():
+        with bad.catching():
+            found.append((songs.read_song(file), [("path", str(file))]))
+    bad.settle(len(found) + bad.count)
+    if not found:
+        raise sw.UserError(f"{options.inputs[0]} holds no songs; add a row for each")
+    return found
+
+
+def _is_table(path: Path) -> bool:
+    return path.is_file() and plain_suffix(path) in rows.SUFFIXES
+
+
 def targets_of(options: PredictOptions) -> dict[Path, Path | None]:
     """Return where each song goes. Those from a folder keep their paths in it."""
     files, out = paths.expand(options.inputs, songs.SUFFIXES, "lyrics"), options.out
@@ -69,7 +97,7 @@ def targets_of(options: PredictOptions) -> dict[Path, Path | None]:
         return {files[0]: None}
     if not out.is_dir():
         check_text_name(out)
-        if names_a_table(out) or out.suffix.lower() == ".gz":
+        if out.suffix.lower() == ".gz":
             raise sw.UserError(f"{out} names neither a song nor a folder of songs; end it in .txt, or in nothing")
     folders = [path for path in map(Path, options.inputs) if path.is_dir()]
     is_file = out.is_file() or (out.suffix.lower() in songs.SUFFIXES and not out.is_dir())

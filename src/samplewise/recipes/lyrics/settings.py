@@ -53,10 +53,10 @@ class Settings(Grouping, TextColumn, AdamWSettings):
 
 
 @dataclass(frozen=True)
-class PredictOptions(sw.StandardPredictOptions):
-    """Print a song with its stanza breaks, or write it to the file --out. For several songs, --out is a folder."""
+class PredictOptions(TextColumn, sw.StandardPredictOptions):
+    """Print a song with its stanza breaks, or write it to --out: a file, or for several a folder or a table."""
 
-    inputs_are = "Text files of one song each, or folders of them. Blank lines in them are ignored."
+    inputs_are = "Text files of one song each, folders of them, or tables. Blank lines in them are ignored."
 
 
 class Facts(SplitFacts):

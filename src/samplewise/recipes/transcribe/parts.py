@@ -6,13 +6,15 @@ from functools import cache, cached_property
 from pathlib import Path
 
 import samplewise as sw
+from samplewise.digests import spelling
 from samplewise.errors import suggest
 from samplewise.formats.bad_items import BadItems
-from samplewise.formats.paths import Part
+from samplewise.formats.packed import plain_name
+from samplewise.formats.paths import Part, part_named, part_of_folders
 from samplewise.formats.speech.audio import audio_keys
 from samplewise.formats.speech.transcripts import Spoken, find_lists, read_spoken
 from samplewise.formats.summary import counted
-from samplewise.recipes._shared.splits import Pool, Rows, picked, rule_of
+from samplewise.recipes._shared.splits import Pool, Rows, is_from_earlier_release, picked, rule_of
 from samplewise.recipes.transcribe.settings import Settings
 from samplewise.recipes.transcribe.text import normalised
 from samplewise.runs.migrations import splits as earlier
@@ -35,6 +37,8 @@ class Parts:
         self._data = settings.data
         self.bad = BadItems("utterances")
         self._read = cache(self._read_list)
+        # 'Anna' must not be trained on where 'anna' is held out.
+        self._name = str if is_from_earlier_release(run) else cache(spelling)
         self._count = 0
         self._sources: dict[Spoken, Path] = {}
 
@@ -118,7 +122,7 @@ class Parts:
 
     def _listed(self, part: Part) -> list[Spoken]:
         """Return what the files put in a part, without the speakers who are held out."""
-        held_out = {*self.settings.validation_speakers, *self.settings.test_speakers}
+        held_out = {*map(self._name, (*self.settings.validation_speakers, *self.settings.test_speakers))}
         if self.settings.test_speakers:  # a misspelt name must not show only after training
             self._said_by(self.settings.test_speakers, "--test-speakers")
         if part in self.lists:
@@ -127,26 +131,40 @@ class Parts:
             whole = self.lists.get(None) or self.lists.get("train")
             spoken = [each for each in self._read(whole) if (each.part or "train") == part] if whole else []
         return [
-            each for each in spoken if each.speaker not in held_out and (part != "train" or each.part in (None, part))
+            each
+            for each in spoken
+            if self._name(each.speaker) not in held_out and (part != "train" or each.part in (None, part))
         ]
 
     def _said_by(self, speakers: Sequence[str], flag: str) -> list[Spoken]:
         everything = [each for path in self.lists.values() for each in self._read(path)]
         known = sorted({each.speaker for each in everything} - {""})
         for speaker in speakers:
-            if speaker not in known:
+            if self._name(speaker) not in map(self._name, known):
                 cure = (
                     f"{suggest(speaker, known):.300}" if known else "name the speakers in utt2spk or a column speaker"
                 )
                 raise sw.UserError(f"{flag}: {self.settings.data} has no speaker {speaker!r}; {cure}")
-        return [each for each in everything if each.speaker in speakers]
+        wanted = {*map(self._name, speakers)}
+        return [each for each in everything if self._name(each.speaker) in wanted]
 
     def _read_list(self, path: Path) -> list[Spoken]:
         verbatim = self.settings.verbatim
         spoken = [each._replace(text=normalised(each.text, verbatim)) for each in read_spoken(path, self.bad)]
+        is_named = part_named(plain_name(path).stem) or part_named(path.parent.name)
+        if not is_named and not is_from_earlier_release(self.run):
+            spoken = _with_parts_of_folders(spoken, path.parent)
         self._count += len(spoken)
         self._sources |= dict.fromkeys(spoken, path)
         return spoken
+
+
+def _with_parts_of_folders(spoken: list[Spoken], root: Path) -> list[Spoken]:
+    """One table may list the files of train/ and of test/. A list of one folder's files is what the user calls it."""
+    parts = [each.part or part_of_folders(each.audio.path, root) or "train" for each in spoken]
+    if len({*parts}) == 1:
+        return spoken
+    return [each._replace(part=part) for each, part in zip(spoken, parts, strict=True)]
 
 
 def fingerprint(spoken: Sequence[Spoken]) -> int:

@@ -82,7 +82,7 @@ def read_rows(file: Path, layouts: Sequence[Layout], bad: BadItems) -> Iterator[
         yield from _cell_rows(file, layouts, bad)
 
 
-def values_of(row: Row, layouts: Sequence[Layout]) -> tuple[Layout, dict[str, Any]]:
+def values_of(row: Row, layouts: Sequence[Layout], flag: str = "--columns") -> tuple[Layout, dict[str, Any]]:
     """Return the first layout that the row fills, and its values. Names are in lower case."""
     given = {str(name).lower(): value for name, value in row.items() if value is not None}
     for layout in layouts:
@@ -90,7 +90,7 @@ def values_of(row: Row, layouts: Sequence[Layout]) -> tuple[Layout, dict[str, An
             return tuple(name.lower() for name in layout), given
     raise sw.UserError(
         f"the row has {listed(given) or 'nothing'}, and no {_wanted(layouts)}; fill it in, or name the columns with "
-        "--columns"
+        f"{flag}"
     )
 
 
@@ -98,7 +98,7 @@ def group_of(row: Row, column: str | None) -> str:
     """Return the row's cell for `--group-by`. A nested value is `meta.site`, or just `site`."""
     if column is None:
         return ""
-    cells = {name: value for name, value in flat(row).items() if value is not None}
+    cells = {name: value for name, value in flat(row).items() if value is not None and value == value}  # not NaN
     by_last_part = {plain(name.rpartition(".")[2]): value for name, value in cells.items()}
     return str((by_last_part | {plain(name): value for name, value in cells.items()}).get(plain(column), ""))
 
@@ -144,7 +144,7 @@ def _cell_rows(file: Path, layouts: Sequence[Layout], bad: BadItems) -> Iterator
     if len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1:]):
         table = replace(table, verbatim=False)
     for line, cells in table:
-        if line <= header.line or not "".join(cells).strip():
+        if line <= header.line or (len(names) > 1 and cells == header.cells) or not "".join(cells).strip():
             continue
         if any(cells[len(names) :]):
             bad.add(f"{table.place(line)}: the row has {len(cells)} cells, not {len(names)}; put each text in quotes")

@@ -11,7 +11,7 @@ from samplewise.formats.bad_items import BadItems
 from samplewise.formats.summary import counted, note, say_read
 from samplewise.recipes._shared.language.rows import Layout, Row, at, cache_folder, files_of, group_of, read_rows
 from samplewise.recipes._shared.language.settings import LanguageSettings
-from samplewise.recipes._shared.splits import check_groups
+from samplewise.recipes._shared.splits import check_groups, check_unsplit
 
 SPLITS = ("validation", "train", "test")
 NOWHERE = len(SPLITS)
@@ -30,7 +30,7 @@ class Questions(NamedTuple):
 
     def rule(self, shares: tuple[float, float], column: str | None, source: object) -> Rule:
         if any(shares):
-            check_groups(column, self.groups, source)
+            check_groups(column, self.groups, source, cuts=True)
         if not len(self.keys):
             return {}
         try:
@@ -93,10 +93,12 @@ class Source:
         )
 
 
-def sources_of(settings: LanguageSettings) -> list[Source]:
-    if not settings.data:
+def sources_of(run: sw.Run[Any]) -> list[Source]:
+    if not run.settings.data:
         raise sw.UserError("this recipe needs text; give --data a table such as chats.jsonl, or a folder")
-    return [Source(path, settings) for path in settings.data]
+    sources = [Source(path, run.settings) for path in run.settings.data]
+    check_unsplit(run, (file for source in sources for file in source.named.get("all", ())))
+    return sources
 
 
 def nothing_to_score(run: sw.Run[Any]) -> sw.UserError:
@@ -116,7 +118,7 @@ class Table(Generic[Item]):
         self, run: sw.Run[Any], things: str, layouts: Sequence[Layout], parse: Callable[[str, Row], tuple[Any, Item]]
     ) -> None:
         self._run, self._things, self._layouts, self._parse = run, things, layouts, parse
-        self._sources, self._known = sources_of(run.settings), dict[tuple[Path, ...], _Read[Item]]()
+        self._sources, self._known = sources_of(run), dict[tuple[Path, ...], _Read[Item]]()
 
     def for_training(self) -> tuple[list[Item], list[Item]]:
         """Return the items to train and to validate on, and have the run remember them."""

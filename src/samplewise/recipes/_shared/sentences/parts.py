@@ -16,7 +16,7 @@ from samplewise.formats.language.lines import Line
 from samplewise.formats.language.pairs import Holder
 from samplewise.formats.summary import counted, note, say_read
 from samplewise.formats.tables.cells import cell_in
-from samplewise.recipes._shared.splits import Pool, Rows
+from samplewise.recipes._shared.splits import Pool, Rows, check_unsplit
 from samplewise.runs.migrations import splits as earlier
 
 HELD_OUT_SHARE = 0.05
@@ -52,6 +52,7 @@ class Parts(Generic[File, Example]):
         if self._pool not in ("train", "all"):
             raise sw.UserError(f"{self._run.settings.data} has no training files; put 'train' in their names")
         self._check(self._pool, "validation")
+        check_unsplit(self._run, (file for each in self._files.get("all", ()) for file in _files_of(each)))
         pool, text = self._survey
         share = min(HELD_OUT_SHARE, HELD_OUT_MOST / max(1, len(pool.keys)))
         self._rows = pool.cut(**{part: 0 if part in self._files else share for part in ("validation", "test")})

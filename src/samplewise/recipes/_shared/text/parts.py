@@ -17,6 +17,7 @@ from samplewise.formats.language.lines import text_lines
 from samplewise.formats.language.vocabulary import END, UNKNOWN, Vocabulary
 from samplewise.formats.summary import counted, say_read
 from samplewise.recipes._shared.columns import column_facts, text_column
+from samplewise.recipes._shared.splits import check_unsplit
 from samplewise.recipes._shared.text.settings import TextSettings
 from samplewise.recipes._shared.text.units import Unit
 
@@ -79,6 +80,7 @@ def training_text(run: sw.Run[Any], unit: Unit) -> Text:
     head = 0 if "validation" in parts else settings.validation_share
     tail = 0 if "test" in parts else settings.test_share
     reader.check([*files, *parts.get("validation", [])])
+    check_unsplit(run, parts.get("all", ()))
     total = reader.count(files)
     start, stop = int(head * total), int((1 - tail) * total)
     if stop - start <= settings.batch:
