@@ -25,7 +25,7 @@ Names = Sequence[Any] | np.ndarray
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 _TRAIN, _VALIDATION, _TEST, _NOWHERE = range(4)
 _SAMPLED = 128
-_AT_ONCE = 1 << 14
+_AT_ONCE = 1 << 10
 _FEW_COPIES = 3
 _SLIGHT_OVERLAP = 0.1
 

@@ -12,6 +12,7 @@ from samplewise.errors import warn
 from samplewise.formats.tables.records import check_one_split
 
 TEST_SHARE = 0.1
+_MOST_TELLING_COPIES = 3
 Rows = Mapping[Any, np.ndarray]
 """The numbers of the examples in each split."""
 Example = TypeVar("Example")
@@ -108,6 +109,12 @@ def check_unsplit(run: sw.Run[Any], files: Iterable[Path]) -> None:
     """Call it on the files that no name puts in a split. A run that has begun keeps the splits that it has."""
     for file in () if run.resumes else files:
         check_one_split(file)
+
+
+def telling(lines: np.ndarray) -> np.ndarray:
+    """Return the keys of the lines that mark a text. One that recurs, as a heading does, may be in any other too."""
+    distinct, copies = np.unique(lines, return_counts=True)
+    return np.asarray(distinct[copies <= _MOST_TELLING_COPIES])
 
 
 def rule_of(run: sw.Run[Any]) -> sw.HoldOut | None:

@@ -11,7 +11,7 @@ from samplewise.formats.bad_items import BadItems
 from samplewise.formats.summary import counted, note, say_read
 from samplewise.recipes._shared.language.rows import Layout, Row, at, cache_folder, files_of, group_of, read_rows
 from samplewise.recipes._shared.language.settings import LanguageSettings
-from samplewise.recipes._shared.splits import check_groups, check_unsplit
+from samplewise.recipes._shared.splits import check_groups, check_unsplit, telling
 
 SPLITS = ("validation", "train", "test")
 NOWHERE = len(SPLITS)
@@ -81,11 +81,11 @@ class Source:
             return split, None
         (questions, lines), rules = read(), [*filter(None, run.facts["hold_outs"])]
         for rule in () if len(lines) else rules:
-            if sw.HoldOut(**rule).is_kept_in(*questions):
+            if sw.HoldOut(**rule).is_kept_in(*questions) and SPLITS.index(split) in questions.places(rule):
                 return split, rule
         if "data" in run.given and "all" in self.named:
             for rule in (*rules, *run.facts.get("trained_lines", ())):
-                sw.HoldOut(**rule).check_unseen(np.concatenate([questions.keys, lines]), self.path)
+                sw.HoldOut(**rule).check_unseen(np.concatenate([questions.keys, telling(lines)]), self.path)
             return "all", None
         raise sw.UserError(
             f"{self.path} is not what {run.folder} was trained on, so its {split} split is unknown; "

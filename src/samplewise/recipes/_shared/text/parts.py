@@ -17,7 +17,7 @@ from samplewise.formats.language.lines import text_lines
 from samplewise.formats.language.vocabulary import END, UNKNOWN, Vocabulary
 from samplewise.formats.summary import counted, say_read
 from samplewise.recipes._shared.columns import column_facts, text_column
-from samplewise.recipes._shared.splits import check_unsplit
+from samplewise.recipes._shared.splits import check_unsplit, telling
 from samplewise.recipes._shared.text.settings import TextSettings
 from samplewise.recipes._shared.text.units import Unit
 
@@ -127,7 +127,8 @@ def scored_text(run: sw.Run[Any], unit: Unit) -> np.ndarray:
                 "restore it, or give --data the file to score"
             )
         if "trained_lines" in run.facts:
-            sw.HoldOut(**run.facts["trained_lines"]).check_unseen(sw.HoldOut.keys(_lines(tokens, vocabulary)), data)
+            lines = telling(sw.HoldOut.keys(_lines(tokens, vocabulary)))
+            sw.HoldOut(**run.facts["trained_lines"]).check_unseen(lines, data)
         if run.workers.is_leader:
             warn(f"{data} is not the training text, so all of its {len(tokens):,} {unit.name} are scored")
         return _after_line_end(tokens, vocabulary)
