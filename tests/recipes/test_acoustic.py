@@ -41,7 +41,12 @@ def test_it_learns_and_resumes_to_the_same_bits(data, tmp_path, model, batch):
     flags = ("--model", model, "--batch", batch, "--normalize", "speaker" if model == "lstm" else "global")
     whole = train(data / "kaldi", tmp_path / "whole", *flags)
     metrics = scored(whole)
-    assert set(metrics) == {"loss", "frame_accuracy", "baseline_frame_accuracy"} and metrics["frame_accuracy"] > 0.9
+    assert set(metrics) == {
+        "loss",
+        *(f"frame_accuracy{end}" for end in ("", "_low", "_high")),
+        "baseline_frame_accuracy",
+    }
+    assert metrics["frame_accuracy"] > 0.9
     train(data / "kaldi", tmp_path / "parts", *flags, "--until", "13 steps")
     cli("train", "acoustic", "--run", tmp_path / "parts", "--until", "6 epochs")
     assert_same_bits(weights_of(tmp_path / "parts"), weights_of(whole))

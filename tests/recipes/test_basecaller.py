@@ -304,7 +304,8 @@ def test_scores_count_each_kind_of_error_and_not_the_adapters():
     scores = Identities()
     scores.add(encode(called), np.full(len(called), 7), encode(truth))
     rates = {"identity": 28, "mismatch_rate": 1, "insertion_rate": 2, "deletion_rate": 1}
-    assert scores.metrics() == {name: count / 32 for name, count in rates.items()} | {"reads": 1}
+    of_one_read = {"reads": 1, "identity_low": 0, "identity_high": 1}
+    assert scores.metrics() == {name: count / 32 for name, count in rates.items()} | of_one_read
     assert (scores.bases[7], scores.errors[7]) == (31, 3)
 
 

@@ -129,6 +129,8 @@ def test_eval_agrees_with_numpy(trained):
     assert list(result) == [
         "loss",
         "rmse",
+        "rmse_low",
+        "rmse_high",
         "baseline_rmse",
         "persistence_rmse",
         "climatology_rmse",

@@ -90,7 +90,7 @@ def pendulum(tmp_path_factory):
 def test_the_defaults_learn_to_balance_the_pole(tmp_path):
     cli("train", "ppo", "--run", tmp_path, "--until", "5 epochs", "--validation-episodes", 1)
     metrics = scores(tmp_path, "--episodes", 5)
-    assert list(metrics) == ["return", "return_deviation", "length", "baseline_return"]
+    assert list(metrics) == ["return", "return_low", "return_high", "return_deviation", "length", "baseline_return"]
     assert metrics["return"] == metrics["length"] > 200  # random actions last about 22 steps
     assert "return" in json.loads((tmp_path / "summary.json").read_text())["metrics"]
 

@@ -116,7 +116,12 @@ def test_new_speakers_get_an_equal_error_rate_and_no_accuracy(data, trained, tmp
     strangers = kaldi_folder(tmp_path / "strangers", speech(6, seed=2, speakers=["dan", "eve"]))
     finished = cli("eval", trained, "--json", "--data", strangers)
     metrics = json.loads(finished.out)
-    assert {name for name in metrics if "equal_error_rate" not in name} == {"frame_loss", "frame_accuracy"}
+    assert {name for name in metrics if "equal_error_rate" not in name} == {
+        "frame_loss",
+        "frame_accuracy",
+        "frame_accuracy_low",
+        "frame_accuracy_high",
+    }
     assert metrics["unseen_equal_error_rate"] == metrics["equal_error_rate"]
     assert "6 of 6 utterances are by speakers who are not in training" in finished.err
     run = train(data / "kaldi", tmp_path / "run", "--validation-features", strangers, "--until", "2 steps")
