@@ -1,15 +1,18 @@
 """The one way in which the built-in recipes hold examples out, and find them again."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NotRequired, TypedDict, TypeVar
 
 import numpy as np
 
 import samplewise as sw
 from samplewise.errors import warn
+from samplewise.formats.tables.records import check_one_split
 
 TEST_SHARE = 0.1
+_MOST_TELLING_COPIES = 3
 Rows = Mapping[Any, np.ndarray]
 """The numbers of the examples in each split."""
 Example = TypeVar("Example")
@@ -41,11 +44,8 @@ class Pool:
 
     def cut(self, *, validation: float, test: float) -> Rows:
         """Return the splits for training, and tie the run to these examples."""
-        run, column = self.run, getattr(self.run.settings, "group_by", None)
-        if column and self.groups is not None and not any(self.groups):
-            raise sw.UserError(
-                f"{self._source} gives no example a {column!r}; give --group-by a column of the table that lists them"
-            )
+        run = self.run
+        check_groups(getattr(run.settings, "group_by", None), self.groups, self._source, cuts=bool(validation or test))
         if "hold_out" not in run.facts:
             rule = sw.HoldOut.cut(
                 self.keys, validation=validation, test=test, groups=self.groups, labels=self.labels, source=self._source
@@ -88,6 +88,33 @@ class Pool:
     @property
     def _source(self) -> str:
         return str(self.run.settings.data or "the training data")
+
+
+def check_groups(column: str | None, groups: Sequence[str] | np.ndarray | None, source: object, *, cuts: bool) -> None:
+    """A spreadsheet's merged cells name only a group's first row, and its other rows would land on any side."""
+    if not column or groups is None:
+        return
+    if (missing := sum(not group.strip() for group in groups)) == len(groups):
+        raise sw.UserError(
+            f"{source} gives no example a {column!r}; give --group-by a column of the table that lists them"
+        )
+    if missing and cuts:
+        raise sw.UserError(
+            f"{source} gives {missing:,} of {len(groups):,} examples no {column!r}, so they cannot be kept with their "
+            "groups; fill it in on every row, with a name of its own for an example that stands alone"
+        )
+
+
+def check_unsplit(run: sw.Run[Any], files: Iterable[Path]) -> None:
+    """Call it on the files that no name puts in a split. A run that has begun keeps the splits that it has."""
+    for file in () if run.resumes else files:
+        check_one_split(file)
+
+
+def telling(lines: np.ndarray) -> np.ndarray:
+    """Return the keys of the lines that mark a text. One that recurs, as a heading does, may be in any other too."""
+    distinct, copies = np.unique(lines, return_counts=True)
+    return np.asarray(distinct[copies <= _MOST_TELLING_COPIES])
 
 
 def rule_of(run: sw.Run[Any]) -> sw.HoldOut | None:

@@ -8,13 +8,14 @@ from typing import Any, ClassVar, Literal, NotRequired, TypedDict
 import samplewise as sw
 from samplewise.recipes._shared.hub import resolved
 from samplewise.recipes._shared.learners import AdamWSettings
+from samplewise.recipes._shared.splits import Grouping
 
 TOKENS_PER_PASS = 512, 768
 """What a micro-batch holds by default: for all weights, and under LoRA. These fit a laptop, and more gain little."""
 
 
 @dataclass(frozen=True)
-class LanguageSettings(AdamWSettings):
+class LanguageSettings(Grouping, AdamWSettings):
     # A model may move. It is recognised by its weights, and a tokenizer by the tokens that it gives.
     may_change: ClassVar[tuple[str, ...]] = ("model", "revision", "tokenizer", "activation_checkpointing")
     inherited = (
