@@ -114,3 +114,10 @@ def test_reasoning_is_kept_where_the_template_would_cut_it():
 def test_the_date_is_the_runs_own(name):
     [document] = Encoder(tokenizer_of(name), today=date(2001, 2, 3)).chat(Chat(CHATS["plain"]))
     assert "2001" in document.text
+
+
+def test_a_role_may_be_typed_with_spaces_but_not_left_empty():
+    asked = {"role": "user", "content": "Hi"}
+    assert Chat.of([], [asked, {"role": " Assistant ", "content": "Ho"}]).messages[1]["role"] == "assistant"
+    with pytest.raises(sw.UserError, match="lacks a role"):
+        Chat.of([], [asked, {"role": " ", "content": "Ho"}])

@@ -13,7 +13,7 @@ import samplewise as sw
 from samplewise.recipes._shared.sentences.rows import END, PAD, START, previous_tokens
 from samplewise.recipes.transformer import Settings, objective
 from samplewise.recipes.transformer.model import Transformer
-from samplewise.recipes.transformer.scores import error_rates, translation_scores
+from samplewise.recipes.transformer.scores import error_rates, translation_intervals, translation_scores
 from samplewise.recipes.transformer.search import beam_search
 from samplewise.recipes.transformer.text import Tokenizer, learn_vocabulary, parts_of
 from tests.recipes.tiny.transformer import SMALL, pairs, write_pairs
@@ -101,6 +101,13 @@ def test_an_output_is_scored_against_its_closest_reference():
     assert translation_scores(outputs, references) == pytest.approx({"bleu": 100, "chrf": 100})
 
 
+def test_bleus_interval_narrows_with_more_sentences():
+    outputs, references = ["a b c d e", "a b c d x", "e x x h i"], [["a b c d e"], ["a b c d e"], ["e f g h i"]]
+    few, many = (translation_intervals(outputs * times, references * times) for times in (3, 60))
+    score = translation_scores(outputs, references)["bleu"]
+    assert few["bleu_low"] < many["bleu_low"] < score < many["bleu_high"] < few["bleu_high"]
+
+
 def test_it_learns_to_reverse_lines_that_it_never_saw(trained):
     assert scores(trained)["sequence_error"] < 0.1
     assert scores(trained, "--beam", 1)["token_error"] < 0.05
@@ -137,6 +144,12 @@ def test_predict_tells_of_unknown_tokens_and_refuses_long_lines(trained):
 def test_any_split_gives_the_same_weights(table, brief, tmp_path, split):
     train(table, tmp_path, *BRIEF, *split)
     torch.testing.assert_close(weights_of(tmp_path), weights_of(brief), rtol=0, atol=1e-4)
+
+
+def test_columns_name_a_tables_sides(brief, tmp_path):
+    (tmp_path / "wide.tsv").write_text("".join(f"{b}\tx\t{a}\n" for a, b in [("en", "de"), *pairs(1500)]))
+    train(tmp_path / "wide.tsv", tmp_path / "run", *BRIEF, "--columns", "en", "de")
+    assert_same_bits(weights_of(tmp_path / "run"), weights_of(brief))
 
 
 def test_aligned_files_as_people_save_them_give_the_same_bits_as_a_table(brief, tmp_path):

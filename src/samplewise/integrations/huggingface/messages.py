@@ -74,9 +74,9 @@ def _message(given: Any, name: str) -> Message:
     role, content = message.pop("role", message.pop("from", None)), message.pop("content", message.pop("value", None))
     calls = nested(message.pop("tool_calls", None) or [], list, f"{name}: tool_calls")
     calls = calls + ([message.pop("function_call")] if "function_call" in message else [])
-    if not isinstance(role, str) or (content is None and not calls):
+    if not isinstance(role, str) or not role.strip() or (content is None and not calls):
         raise sw.UserError(f'{name} lacks a role or a content; write it as in {{"role": "user", "content": "Hi"}}')
-    role = _ROLES.get(speaker := role.lower(), speaker)
+    role = _ROLES.get(speaker := role.strip().lower(), speaker)
     thoughts = [text_in(each, name) for key in REASONING_NAMES if (each := message.pop(key, None))][:1]
     if speaker == "function_call":
         called = parse_json(content, name) if isinstance(content, str) else content

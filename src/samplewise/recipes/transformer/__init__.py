@@ -23,7 +23,13 @@ from samplewise.recipes.transformer import backbone
 from samplewise.recipes.transformer.backbone import Backbone
 from samplewise.recipes.transformer.memory import recalled
 from samplewise.recipes.transformer.model import Transformer
-from samplewise.recipes.transformer.scores import error_intervals, error_rates, forced_scores, translation_scores
+from samplewise.recipes.transformer.scores import (
+    error_intervals,
+    error_rates,
+    forced_scores,
+    translation_intervals,
+    translation_scores,
+)
 from samplewise.recipes.transformer.search import Hypothesis, beam_search
 from samplewise.recipes.transformer.settings import Facts, PredictOptions, Settings
 from samplewise.recipes.transformer.text import Examples, Tokenizer, Translation, characters, learn_vocabulary, parts_of
@@ -95,6 +101,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     return (
         score(outputs)
         | error_intervals(outputs, accepted, unit)
+        | translation_intervals(outputs, accepted)
         | forced
         | strongest(rivals, lower=["token_error", "sequence_error"])
     )
@@ -110,7 +117,9 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     )
     check_text_name(options.out)
     coder = backbone_of(run, settings) or Tokenizer(Vocabulary(run.facts["vocabulary"]), settings)
-    lines = without_long(options.lines(settings.source), coder.split_source, settings.max_length)
+    lines = without_long(
+        options.lines(settings.sides[0] if settings.sides else None), coder.split_source, settings.max_length
+    )
     sources = with_text(lines)
     found = translations(run, trained_model(run, coder), coder, sources, scored=options.scores)
     if isinstance(coder, Tokenizer):

@@ -10,6 +10,8 @@ import samplewise as sw
 from samplewise.errors import require
 from samplewise.formats.language.corpus import Split
 
+_RESAMPLES = 200
+
 
 def forced_scores(logits: Tensor, targets: Tensor, real: Tensor, smoothing: float) -> dict[str, Any]:
     """Return the loss and the other teacher-forced metrics, over the `real` targets."""
@@ -48,9 +50,19 @@ def _edits(outputs: Sequence[str], references: Sequence[Sequence[str]], split: S
 
 def translation_scores(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
     """Return BLEU and chrF with sacreBLEU's defaults, on its scale of 0 to 100."""
-    sacrebleu = require("sacrebleu", extra="text")
-    columns = list(zip_longest(*references))
-    return {
-        "bleu": sacrebleu.BLEU(force=True).corpus_score(outputs, columns).score,
-        "chrf": sacrebleu.CHRF().corpus_score(outputs, columns).score,
-    }
+    return {name: score.score for name, score in _corpus_scores(outputs, references, 1).items()}
+
+
+def translation_intervals(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+    """Neither score is a mean over sentences, so these are sacreBLEU's 95% intervals, from a seeded bootstrap."""
+    intervals = {}
+    for name, score in _corpus_scores(outputs, references, _RESAMPLES).items():
+        intervals[f"{name}_low"] = max(0.0, score.score - float(score._ci))
+        intervals[f"{name}_high"] = min(100.0, score.score + float(score._ci))
+    return intervals
+
+
+def _corpus_scores(outputs: Sequence[str], references: Sequence[Sequence[str]], resamples: int) -> dict[str, Any]:
+    sacrebleu, columns = require("sacrebleu", extra="text"), list(zip_longest(*references))
+    metrics = {"bleu": sacrebleu.BLEU(force=True), "chrf": sacrebleu.CHRF()}
+    return {name: metric.corpus_score(outputs, columns, n_bootstrap=resamples) for name, metric in metrics.items()}

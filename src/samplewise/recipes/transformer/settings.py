@@ -37,6 +37,7 @@ class Settings(SentenceSettings):
         "length_penalty",
         "source",
         "target",
+        "columns",
         "backbone",
     )
 
@@ -44,6 +45,8 @@ class Settings(SentenceSettings):
     """The ending of the source files, as in 'en'. For tables, a column's number or header."""
     target: str | None = None
     """The same for the target."""
+    columns: tuple[str, ...] = ()
+    """A table's columns of sources and of targets, by header or number from 1."""
     tokens: Unit = "words"
     """Words are cut at white space. Subwords are learnt from the training text, and suit running text."""
     source_tokens: Unit | None = None
@@ -95,6 +98,8 @@ class Settings(SentenceSettings):
             raise sw.UserError(f"--width={self.width} must be even, and a multiple of --heads={self.heads}; change one")
         if (self.source is None) != (self.target is None) or (self.source is not None and self.source == self.target):
             raise sw.UserError("--source and --target name two sides; give both, as in --source en --target de")
+        if self.columns and (self.source is not None or len(self.columns) != 2 or len({*self.columns}) != 2):
+            raise sw.UserError("--columns names two sides, in place of --source and --target; write --columns en de")
         if self.prefix and not self.backbone:
             raise sw.UserError("--prefix tells a pretrained model its task; give --backbone too, or leave it out")
         for name in _FROM_SCRATCH if self.backbone else ():
@@ -104,6 +109,8 @@ class Settings(SentenceSettings):
 
     @property
     def sides(self) -> tuple[str, str] | None:
+        if self.columns:
+            return self.columns[0], self.columns[1]
         return None if self.source is None or self.target is None else (self.source, self.target)
 
     @property
