@@ -51,7 +51,7 @@ $(VENV)/.base: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
-	$(INSTALL) ".[all,s3,mlflow,wandb,examples,dev,for-datasets]"
+	$(INSTALL) ".[all,nanopore,s3,mlflow,wandb,examples,dev,for-datasets]"
 	$(INSTALL_DATASETS)
 	touch $@ $(VENV)/.base
 

@@ -4,15 +4,19 @@ import argparse
 import contextlib
 import io
 import statistics
+import timeit
 import warnings
 from functools import partial
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import samplewise as sw
 from benchmarks import workloads
 from benchmarks.contenders import CONTENDERS, fit, moved, sliced
 from benchmarks.timing import in_new_process, interleaved, peak_megabytes, ratio, show_ratio, table
+from samplewise.products import Products
 
 
 def mean_loss(workload, model, device):
@@ -33,6 +37,22 @@ def measure(name, contenders, options, device):
     return {each: [1000 * value / workload.steps for value in values] for each, values in seconds.items()}
 
 
+def at_peak(name):
+    """Return a step's milliseconds, if its products and convolutions ran as fast as a large square product does."""
+    workload, square = workloads.make(name), torch.nn.Linear(1024, 1024).requires_grad_(False)
+    model = workload.model()
+    with (
+        FlopCounterMode(display=False) as counter,
+        torch.backends.mkldnn.flags(enabled=False),
+        sdpa_kernel(SDPBackend.MATH),
+    ):
+        for batch in sliced(workload):  # in their unfused forms, recurrent layers and attention are counted too
+            workloads.loss_of(model, batch).backward()
+    with Products(square, torch.device("cpu")):
+        seconds = min(timeit.repeat(lambda: square(square.weight), number=1, repeat=20))
+    return 1000 * counter.get_total_flops() / workload.steps * seconds / (2 * 1024**3)
+
+
 def peak_memory(name, contender):
     torch.set_num_threads(1)
     workload, peaks = workloads.make(name), []
@@ -47,17 +67,17 @@ def peak_memory(name, contender):
     return peaks[0] if peaks else peak_megabytes()
 
 
-def report(title, results):
+def report(title, results, peaks):
     names = list(next(iter(results.values())))
-    others = [name for name in names if name not in ("floor", "samplewise")]
+    others = [name for name in names if name != "samplewise"]
     table(
-        f"{title}: samplewise's time per step, its multiple of the floor, and its speed-up over each other",
-        ["Workload", "ms", "floor", *others],
+        f"{title}: samplewise's time per step, that at the processor's peak, and its speed-up over each other",
+        ["Workload", "ms", "ms at the peak", *others],
         [
             [
                 workload,
                 f"{statistics.median(times['samplewise']):.3g}",
-                show_ratio(times["samplewise"], times["floor"]),
+                f"{peaks[workload]:.3g}" if peaks else "",
                 *(show_ratio(times[other], times["samplewise"]) for other in others),
             ]
             for workload, times in results.items()
@@ -79,7 +99,8 @@ def draw(results, path):
         axes.tick_params(left=False, labelsize=9)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.suptitle(
-        "Time per step, as a multiple of forward and backward alone (one CPU thread; less is better)", fontsize=10
+        "Time per step, as a multiple of PyTorch's forward and backward alone (one CPU thread; less is better)",
+        fontsize=10,
     )
     figure.savefig(path, dpi=110)
 
@@ -103,7 +124,9 @@ def main():
     for threads in options.threads:
         torch.set_num_threads(threads)
         results = {name: measure(name, contenders, options, device) for name in options.workloads}
-        report(f"{device}, {threads} threads", results)
+        report(
+            f"{device}, {threads} threads", results, {name: at_peak(name) for name in results if device.type == "cpu"}
+        )
         if options.chart and threads == 1:
             draw(results, options.chart)
     if options.memory and device.type == "cpu":

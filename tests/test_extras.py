@@ -78,8 +78,10 @@ def test_every_import_is_a_dependency_or_names_an_extra_that_holds_it():
                 assert packages_by_module()[top] & named_in(listed), f"{path} imports {module}"
 
 
-def test_all_holds_every_recipes_extra():
-    assert Requirement(*EXTRAS["all"]).extras == {*RECIPES, "tables", "export"}
+def test_all_holds_every_recipes_packages_but_pod5():
+    extras, *others = EXTRAS["all"]
+    assert Requirement(extras).extras == {*RECIPES, "tables", "export"} - {"nanopore"}
+    assert {*EXTRAS["nanopore"]} - {*others, *EXTRAS["image"]} == {"pod5"}
 
 
 def test_no_extra_brings_a_library_that_is_tied_to_one_build_of_torch():
