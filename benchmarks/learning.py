@@ -80,9 +80,10 @@ def with_recipe(job, rows, options, mark, folder):
     Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     flags = ["--model", options.model, "--data", f"{folder}/rows.jsonl", "--run", f"{folder}/run", "--cache", folder]
     flags += ["--validation-share", 0, "--test-share", 0, "--schedule", f"{steps} steps", "--seed", options.seed]
-    flags += ["--batch", batch, "--lr", rate, *["--lora", 16] * (job != "full")]
+    # `llm` counts windows, and three of them hold about eight of these chats.
+    flags += ["--lr", rate, *(["--batch", 3] if job == "full" else ["--batch", batch, "--lora", 16])]
     flags += ["--max-new-tokens", ANSWER_TOKENS, "--reward", f"{__file__}:is_the_sum"] * (job == "grpo")
-    main(["train", "llm" if job == "full" else job, *map(str, flags)])
+    assert not main(["train", "llm" if job == "full" else job, *map(str, flags)])
 
 
 def with_trl(job, rows, options, mark, folder):
