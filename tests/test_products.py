@@ -43,8 +43,8 @@ def laid_out(choose, rows, columns):
 
 def test_factors_of_any_layout_give_the_product(calls):
     choose = random.Random(0).choice
-    for _ in range(80):
-        rows, inner, columns = (choose([16, 136, 301, 640]) for _ in range(3))
+    for _ in range(120):
+        rows, inner, columns = (choose([16, 144, 301, 640]) for _ in range(3))
         left, right = laid_out(choose, rows, inner), laid_out(choose, inner, columns)
         bias = choose([torch.randn(2 * columns)[::2], torch.randn(rows, columns), torch.randn(())])
         factors = choose([{}, {}, {"alpha": 2}, {"beta": 0}])
@@ -76,7 +76,7 @@ def test_a_gradient_penalty_trains_as_in_a_plain_loop(calls):
         [slopes] = torch.autograd.grad((scores := model(inputs)).sum(), inputs, create_graph=True)
         return F.softplus(scores).mean(1) + slopes.square().mean(1)
 
-    model, inputs = nn.Sequential(nn.Linear(256, 192), nn.Tanh(), nn.Linear(192, 128)), torch.randn(128, 256)
+    model, inputs = nn.Sequential(nn.Linear(256, 192), nn.Tanh(), nn.Linear(192, 128)), torch.randn(256, 256)
     plain = copy.deepcopy(model).double()
     objective(plain, inputs.double()).mean().backward()
     torch.optim.SGD(plain.parameters(), lr=1).step()

@@ -229,7 +229,8 @@ def test_every_kind_of_action_trains_within_its_space(tmp_path, register, space)
         observe=lambda: {"place": 1, "view": np.ones((2, 2), np.uint8)},
     )
     assert "warning" not in train(tmp_path, "--env", name, epochs=1).err
-    assert scores(tmp_path) == {"return": 7, "return_deviation": 0, "length": 7, "baseline_return": 7}
+    sevens = dict.fromkeys(("return", "return_low", "return_high", "length", "baseline_return"), 7)
+    assert scores(tmp_path) == sevens | {"return_deviation": 0}
 
 
 def test_an_endless_environment_gets_a_limit(register):

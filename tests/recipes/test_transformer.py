@@ -2,6 +2,7 @@ import io
 import itertools
 import json
 import math
+import random
 import sys
 import tracemalloc
 import unicodedata
@@ -102,10 +103,11 @@ def test_an_output_is_scored_against_its_closest_reference():
 
 
 def test_bleus_interval_narrows_with_more_sentences():
-    outputs, references = ["a b c d e", "a b c d x", "e x x h i"], [["a b c d e"], ["a b c d e"], ["e f g h i"]]
-    few, many = (translation_intervals(outputs * times, references * times) for times in (3, 60))
-    score = translation_scores(outputs, references)["bleu"]
-    assert few["bleu_low"] < many["bleu_low"] < score < many["bleu_high"] < few["bleu_high"]
+    outputs = random.Random(0).choices(["a b c d e", "a b c d x", "a x x d e"], k=600)
+    few, many = (translation_intervals(outputs[:count], [["a b c d e"]] * count) for count in (20, 600))
+    assert many["bleu_low"] < translation_scores(outputs, [["a b c d e"]] * 600)["bleu"] < many["bleu_high"]
+    assert many["bleu_high"] - many["bleu_low"] < (few["bleu_high"] - few["bleu_low"]) / 3
+    assert translation_intervals(["x"] * 3, [["a b c d e"]] * 3)["bleu_high"] > 0
 
 
 def test_it_learns_to_reverse_lines_that_it_never_saw(trained):

@@ -1,16 +1,17 @@
 """How near outputs are to their references. An output may have several."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 import samplewise as sw
 from samplewise.errors import require
 from samplewise.formats.language.corpus import Split
 
-_RESAMPLES = 200
+_PARTS = 20
 
 
 def forced_scores(logits: Tensor, targets: Tensor, real: Tensor, smoothing: float) -> dict[str, Any]:
@@ -50,19 +51,20 @@ def _edits(outputs: Sequence[str], references: Sequence[Sequence[str]], split: S
 
 def translation_scores(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
     """Return BLEU and chrF with sacreBLEU's defaults, on its scale of 0 to 100."""
-    return {name: score.score for name, score in _corpus_scores(outputs, references, 1).items()}
+    sacrebleu = require("sacrebleu", extra="text")
+    columns = list(zip_longest(*references))
+    return {
+        "bleu": sacrebleu.BLEU(force=True).corpus_score(outputs, columns).score,
+        "chrf": sacrebleu.CHRF().corpus_score(outputs, columns).score,
+    }
 
 
 def translation_intervals(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
-    """Neither score is a mean over sentences, so these are sacreBLEU's 95% intervals, from a seeded bootstrap."""
+    """Neither score is a mean over sentences, so its spread is taken from the scores of some parts of the set."""
+    ends = np.linspace(0, len(outputs), min(_PARTS, len(outputs)) + 1).astype(int)
+    parts = [translation_scores(outputs[start:stop], references[start:stop]) for start, stop in pairwise(ends)]
     intervals = {}
-    for name, score in _corpus_scores(outputs, references, _RESAMPLES).items():
-        intervals[f"{name}_low"] = max(0.0, score.score - float(score._ci))
-        intervals[f"{name}_high"] = min(100.0, score.score + float(score._ci))
-    return intervals
-
-
-def _corpus_scores(outputs: Sequence[str], references: Sequence[Sequence[str]], resamples: int) -> dict[str, Any]:
-    sacrebleu, columns = require("sacrebleu", extra="text"), list(zip_longest(*references))
-    metrics = {"bleu": sacrebleu.BLEU(force=True), "chrf": sacrebleu.CHRF()}
-    return {name: metric.corpus_score(outputs, columns, n_bootstrap=resamples) for name, metric in metrics.items()}
+    for name, score in translation_scores(outputs, references).items():
+        own = np.array([part[name] for part in parts])
+        intervals |= sw.interval(name, (own - own.mean() + score) / 100, most=1)
+    return {name: 100 * max(0.0, value) for name, value in intervals.items()}
