@@ -187,6 +187,13 @@ def test_an_export_keeps_bfloat16_unless_that_loses_what_was_learned(llama):
         assert transformers.AutoConfig.from_pretrained(f"{rate}/export").dtype == dtype
 
 
+def test_the_export_of_a_bfloat16_run_does_not_round_what_was_frozen(llama):
+    train(llama, "--data", "story.txt", "--lora", 2, "--until", "2 steps", "--precision", "bf16")
+    cli("export", "run")
+    before, after = (transformers.AutoModelForCausalLM.from_pretrained(each) for each in (llama, "run/export"))
+    assert torch.equal(after.get_input_embeddings().weight, before.get_input_embeddings().weight)
+
+
 def test_a_lora_run_stores_its_base_only_if_asked(llama):
     for run, flags in {"small": [], "whole": ["--keep-base"]}.items():
         train(llama, "--data", "story.txt", "--lora", 2, "--until", "2 steps", *flags, run=run)

@@ -130,7 +130,7 @@ def _generated(
 
 def export(run: sw.Run[Any]) -> sw.ExportFolder:
     settings, (config, encoder) = run.settings, opened(run)
-    model = starting_model(run, config, encoder, initialises=False)
+    model = starting_model(run, config, encoder, initialises=False, is_wide=True)
     start = huggingface.StartingPoint.of(model, settings.model, settings.revision, config.dtype)
     run.load(model)
     if encoder.tokenizer.chat_template == PLAIN_CHAT and not run.facts["chats"]:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -29,11 +30,18 @@ from samplewise.recipes._shared.learners import build_learner, decay_groups
 
 
 def starting_model(
-    run: sw.Run[Any], config: Any, encoder: Encoder, *, initialises: bool = True, in_pieces: bool = True
+    run: sw.Run[Any],
+    config: Any,
+    encoder: Encoder,
+    *,
+    initialises: bool = True,
+    in_pieces: bool = True,
+    is_wide: bool = False,
 ) -> Any:
     """Return the model before training. With `initialises`, it has the weights of `--init-from`.
 
-    Under `--shard` its layers are read only by the trainer, unless it may not come `in_pieces`.
+    Under `--shard` its layers are read only by the trainer, unless it may not come `in_pieces`. If it `is_wide`, frozen
+    weights are not rounded to the run's precision.
     """
     settings, config = run.settings, copy.deepcopy(config)
     # Each pass has new shapes. oneDNN's kernels for the last 1,024 would lie all over the heap, and make it grow.
@@ -52,9 +60,8 @@ def starting_model(
         with loading("--model", settings.model), torch.device("meta" if in_pieces and run.workers.count > 1 else "cpu"):
             model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False, **OWN_KERNELS)
     else:
-        model = pretrained(
-            run, settings.model, config, settings.revision, is_frozen=bool(settings.lora), in_pieces=in_pieces
-        )
+        is_frozen = bool(settings.lora) and not (is_wide and not settings.quantize and not quantization_of(config))
+        model = pretrained(run, settings.model, config, settings.revision, is_frozen=is_frozen, in_pieces=in_pieces)
         recognise(run, model, "starting_weights", "--model")
     if (size := vocabulary_size(settings, config, encoder.tokenizer)) > config.get_text_config().vocab_size:
         _grow(model, size)
@@ -107,10 +114,14 @@ def pretrained(
 
 def recognise(run: sw.Run[Any], model: Any, fact: str, flag: str) -> None:
     """A name on the Hub may come to mean other weights."""
-    starts = (
-        sw.whole(each, rows=-(-64 * len(each) // each.numel()) if each.ndim else None) for each in model.parameters()
-    )
-    samples = torch.cat([each.flatten()[:64].float().cpu() for each in starts])
+    is_narrow, starts = bool(run.settings.lora) and run.settings.precision == "bf16", []
+    for name, each in model.named_parameters():
+        rows = -(-64 * len(each) // each.numel()) if each.ndim else None
+        start = sw.whole(each, rows=rows).flatten()[:64].cpu()
+        # The export holds such a base in float32, and the other commands in 16 bits.
+        stays_wide = any(re.search(pattern, name) for pattern in model._keep_in_fp32_modules_strict or ())
+        starts.append((start.bfloat16() if is_narrow and not stays_wide else start).float())
+    samples = torch.cat(starts)
     checksum = zlib.crc32(samples.numpy().tobytes())
     if run.facts.get(fact, checksum) != checksum:
         raise sw.UserError(
