@@ -45,8 +45,13 @@ def loss_bounds(totals: Tensor, counts: Tensor, **options: Any) -> dict[str, Any
 
 
 def known(metrics: dict[str, float]) -> dict[str, float]:
-    """Leave out the `bounds` of a score on one example, which has none."""
-    return {name: value for name, value in metrics.items() if not (name.endswith(_ENDS) and math.isnan(value))}
+    """Leave out the `bounds` of a score on one example, which has none. Rounding never puts a score outside its own."""
+    kept = {name: value for name, value in metrics.items() if not (name.endswith(_ENDS) and math.isnan(value))}
+    for name, score in metrics.items():
+        for bound, choose in (f"{name}_low", min), (f"{name}_high", max):
+            if bound in kept and math.isclose(kept[bound], score, rel_tol=1e-5):
+                kept[bound] = choose(kept[bound], score)
+    return kept
 
 
 def stretches(rows: Tensor) -> np.ndarray:

@@ -15,7 +15,7 @@ from samplewise.recipes.llm.tokenizing import Part
 
 def scores(parts: Sequence[Part], model: Any, batch: Mapping[str, Tensor]) -> dict[str, Any]:
     """The cross-entropy and its interval, whose rows are the pieces of documents in each window."""
-    losses = -log_probs(model, {name: each for name, each in batch.items() if name != "opens"}).double()
+    losses = -log_probs(model, {name: each for name, each in batch.items() if name != "opens"})
     is_scored, begins = batch["shift_labels"] != -100, batch["opens"].clone()
     begins[:, 0] = True
     edges = begins.flatten().nonzero()[1:, 0].tolist()
