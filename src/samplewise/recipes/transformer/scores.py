@@ -63,7 +63,7 @@ def translation_intervals(outputs: Sequence[str], references: Sequence[Sequence[
     """Neither score is a mean over sentences, so its spread is taken from the scores of some parts of the set."""
     ends = np.linspace(0, len(outputs), min(_PARTS, len(outputs)) + 1).astype(int)
     parts = [translation_scores(outputs[start:stop], references[start:stop]) for start, stop in pairwise(ends)]
-    intervals = {}
+    intervals: dict[str, float] = {}
     for name, score in translation_scores(outputs, references).items():
         own = np.array([part[name] for part in parts])
         intervals |= sw.interval(name, (own - own.mean() + score) / 100, most=1)
