@@ -1,7 +1,7 @@
 """The output layer, applied to a few tokens at a time, so that the logits of a whole micro-batch never exist."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from samplewise.integrations.huggingface.lean.adapters import apart_from_trained_tokens
+from samplewise.integrations.huggingface.lean.modules import Forward, changed
 
 Score = Callable[[Tensor, slice], Tensor]
 """From these scored tokens' logits to values of shape [tokens, columns]. Only the first column is differentiated."""
@@ -40,19 +41,11 @@ class Head:
         logits = raw if self.scale == 1 else wide(raw) * self.scale
         return logits if self.cap is None else self.cap * torch.tanh(wide(logits) / self.cap)
 
-    @contextmanager
-    def replaced(self, function: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]) -> Iterator[None]:
+    def replaced(self, function: Callable[[Forward, Tensor], Tensor]) -> AbstractContextManager[None]:
         """Have the layer return `function(its own forward, hidden)`. A sharded layer has its weights only in there."""
-        own, forward = vars(self.layer).get("forward"), self.layer.forward
-        self.layer.forward = partial(function, forward)
-        try:
-            yield
-        finally:
-            del self.layer.forward
-            if own is not None:
-                self.layer.forward = own
+        return changed([(self.layer, "forward", partial(function, self.layer.forward))])
 
-    def scores(self, forward: Callable[[Tensor], Tensor], hidden: Tensor, score: Score) -> Tensor:
+    def scores(self, forward: Forward, hidden: Tensor, score: Score) -> Tensor:
         is_trained = any(each.requires_grad for each in self.layer.parameters())
         if (apart := apart_from_trained_tokens(self.layer, hidden)) is not None:
             (forward, hidden), is_trained = apart, False
@@ -64,7 +57,7 @@ class Head:
         def of_chunk(chunk: Tensor, number: int) -> Tensor:
             return score(self.finish(forward(chunk)), slice(number * size, (number + 1) * size))
 
-        if not torch.is_grad_enabled() or parts <= is_trained:
+        if not torch.is_grad_enabled() or parts == 0 or (is_trained and parts == 1):
             return torch.cat([of_chunk(chunk, number) for number, chunk in enumerate(hidden.split(size))])
         if is_trained:
             # The layer's own gradient depends on each token's weight in the loss, which only the backward pass knows.
@@ -136,7 +129,7 @@ def find_head(layer: nn.Module | None, logits_of: Callable[[], Tensor]) -> Head 
     """Learn what the model does after `layer` by putting known values there, since each config has its own names."""
     given: list[Tensor] = []
 
-    def known_values(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    def known_values(forward: Forward, hidden: Tensor) -> Tensor:
         shape = forward(hidden).shape
         known = torch.linspace(-40, 40, shape.numel(), dtype=torch.float64, device="cpu")
         known[:2] = torch.tensor([2.0**-30, 2.0**40])
@@ -149,6 +142,6 @@ def find_head(layer: nn.Module | None, logits_of: Callable[[], Tensor]) -> Head 
         seen = logits_of().double().cpu()
     if [each.shape for each in given] != [seen.shape]:
         return None
-    scale, limit = float(seen.flatten()[0] / 2.0**-30), float(seen.flatten()[1])
+    scale, limit = float(seen.flatten()[0] / given[0].flatten()[0]), float(seen.flatten()[1])
     head = Head(layer, seen.shape[-1], scale, limit if limit < 1e6 else None)
     return head if torch.allclose(head.finish(given[0]), seen, rtol=1e-5, atol=1e-5) else None
