@@ -6,7 +6,8 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from samplewise.recipes.gan.samples import grid, sliced_distance
+from samplewise.recipes.gan.distance import Slices
+from samplewise.recipes.gan.samples import grid
 from tests.recipes.tiny.gan import SMALL, bars, write_bars
 from tests.support import assert_same_bits, cli, logged, weights_of
 
@@ -49,6 +50,8 @@ def test_it_learns_to_draw_both_classes(data, classifier, trained, tmp_path, opt
     learned, untrained = (scores(run, "--classifier", classifier) for run in (tmp_path, trained))
     assert learned["smallest_class_share"] > 0.3
     assert learned["confidence"] > 0.9
+    for name in ("distance", "confidence", "smallest_class_share"):
+        assert learned[f"{name}_low"] < learned[name] < learned[f"{name}_high"]
     assert learned["distance"] < untrained["distance"] / 2
 
 
@@ -82,7 +85,7 @@ def test_a_classifier_scores_the_training_without_changing_it(data, classifier, 
 def test_eval_is_repeatable_and_needs_no_classifier(trained):
     metrics = scores(trained)
     assert set(metrics) == {
-        "distance",
+        *("distance", "distance_low", "distance_high"),
         "baseline_distance",
         "discriminator/loss",
         "discriminator/accuracy",
@@ -130,8 +133,21 @@ def test_a_grid_keeps_each_image_in_its_place():
 
 def test_the_distance_sees_a_collapse_that_keeps_the_mean():
     real, alike = torch.randn(2, 2000, 1, 3, 3, generator=torch.Generator().manual_seed(0))
-    assert sliced_distance(alike, real) < 0.1
-    assert sliced_distance(torch.zeros_like(real), real) == pytest.approx((2 / np.pi) ** 0.5, abs=0.03)
+    assert Slices(alike).distance(Slices(real)) < 0.1
+    assert Slices(torch.zeros_like(real)).distance(Slices(real)) == pytest.approx((2 / np.pi) ** 0.5, abs=0.03)
+
+
+@pytest.mark.parametrize(("count", "copies", "scale"), [(5, 1, 1), (30, 1, 1), (30, 1, 3), (10, 20, 1), (400, 1, 1.5)])
+def test_the_interval_holds_the_distance_between_the_distributions(count, copies, scale):
+    generator, true, held = torch.Generator().manual_seed(0), (scale - 1) * (2 / np.pi) ** 0.5, 0
+    samples = Slices(scale * torch.randn(500, 30, generator=generator))
+    for _ in range(10):
+        real = torch.randn(count, 30, generator=generator).repeat(copies, 1)
+        low, high = samples.interval(Slices(real, np.tile(np.arange(count), copies).astype(str))).values()
+        held += low <= true <= high
+        assert high - low < 8 / count**0.5
+    assert held >= 9
+    assert samples.interval(Slices(real[:1])) == {}
 
 
 def test_a_wrong_classifier_is_refused_before_training(data, classifier, trained, tmp_path):

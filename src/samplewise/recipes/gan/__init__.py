@@ -24,8 +24,9 @@ from samplewise.recipes._shared.learners import RATES, LearnerSettings, Optimize
 from samplewise.recipes._shared.pixel_models import gaussian_samples
 from samplewise.recipes._shared.settings import AUTO
 from samplewise.recipes.gan import model as networks
+from samplewise.recipes.gan.distance import Slices
 from samplewise.recipes.gan.model import Gan
-from samplewise.recipes.gan.samples import Judge, draw, grid, sliced_distance
+from samplewise.recipes.gan.samples import Judge, draw, grid
 from samplewise.recipes.gan.settings import GRID_SAMPLES, Facts, PredictOptions, Settings
 
 __all__ = [
@@ -65,7 +66,7 @@ class Samples(sw.Callback):
         self.every = run.settings.validate_every
         self.model = model
         rows = np.random.RandomState(0).permutation(len(images))[:PROGRESS_SAMPLES]
-        self.real = model.centred(torch.from_numpy(images.pixels(rows)))
+        self.real = Slices(model.centred(torch.from_numpy(images.pixels(rows))))
         self.judge = judge_of(run)
         self.logged_at: int | None = None
 
@@ -131,7 +132,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     losses = run.evaluator(model, phases=phases).evaluate(sw.Batches(Fetched(images), EVALUATION_BATCH))
     samples = draw(model, run.settings.samples, run.settings.seed)
     compared = np.sort(np.random.RandomState(0).permutation(len(images))[:MOST_COMPARED])
-    real = model.centred(torch.from_numpy(images.pixels(compared)))
+    real = Slices(model.centred(torch.from_numpy(images.pixels(compared))), images.groups()[compared])
 
     def gaussian_scores(trained: sw.Run[Settings]) -> Scores | None:
         training = trained_images(run, given if trained is run else read_as_trained(trained, labelled=False), None)
@@ -141,7 +142,9 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
         return {"one Gaussian over the pixels": score(drawn, real, judge)}
 
     baseline = strongest(fitted_to_training(run, gaussian_scores), lower=["distance"])
-    return score(samples, real, judge) | losses | baseline
+    generated = Slices(samples)
+    scores = {"distance": generated.distance(real)} | generated.interval(real)
+    return scores | (judge.scores(samples) if judge else {}) | losses | baseline
 
 
 def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
@@ -206,5 +209,7 @@ def judge_of(run: sw.Run[Settings]) -> Judge | None:
     return None if run.settings.classifier is None else Judge(run.settings.classifier, run)
 
 
-def score(samples: Tensor, real: Tensor, judge: Judge | None) -> dict[str, float]:
-    return {"distance": sliced_distance(samples, real)} | (judge.scores(samples) if judge else {})
+def score(samples: Tensor, real: Slices, judge: Judge | None) -> dict[str, float]:
+    """Return the scores without their intervals."""
+    scores = {"distance": Slices(samples).distance(real)} | (judge.scores(samples) if judge else {})
+    return {name: value for name, value in scores.items() if not name.endswith(("_low", "_high"))}

@@ -15,8 +15,6 @@ from samplewise.recipes import image
 from samplewise.recipes._shared.images import EVALUATION_BATCH
 from samplewise.recipes.gan.model import Gan
 
-_DIRECTIONS = 256
-
 
 @torch.no_grad()
 def draw(model: Gan, count: int, seed: int) -> Tensor:
@@ -35,16 +33,6 @@ def grid(samples: Tensor) -> Tensor:
     sheet = tiles.unflatten(0, (rows, columns)).permute(2, 0, 3, 1, 4)
     sheet = F.pad(sheet.reshape(-1, rows * (height + 1), columns * (width + 1)), (0, 1, 0, 1))
     return ((sheet + 1) * 127.5).round().to(torch.uint8)
-
-
-def sliced_distance(first: Tensor, second: Tensor) -> float:
-    """The sliced Wasserstein distance: how far two sets' quantiles lie apart, on average, along random directions."""
-    directions = torch.randn(first[0].numel(), _DIRECTIONS, generator=torch.Generator().manual_seed(0))
-    levels = (torch.arange(100) + 0.5) / 100
-    one, other = (
-        (each.flatten(1) @ F.normalize(directions, dim=0)).quantile(levels, dim=0) for each in (first, second)
-    )
-    return float((one - other).abs().mean())
 
 
 class Judge:
@@ -69,13 +57,15 @@ class Judge:
 
     @torch.no_grad()
     def scores(self, samples: Tensor) -> dict[str, float]:
+        """Each score comes with its interval, for a generator of which only these samples were drawn."""
         pixels = self.black + (samples + 1) / 2 * (self.white - self.black)
         logits = torch.cat([self.classifier(part.to(self.device)) for part in pixels.split(EVALUATION_BATCH)])
         confidences, classes = logits.softmax(1).max(1)
-        return {
-            "smallest_class_share": int(classes.bincount(minlength=logits.shape[1]).min()) / len(samples),
-            "confidence": float(confidences.mean()),
-        }
+        is_rarest = classes == classes.bincount(minlength=logits.shape[1]).argmin()
+        scores: dict[str, float] = {}
+        for name, values in {"smallest_class_share": is_rarest, "confidence": confidences}.items():
+            scores |= {name: float(values.double().mean())} | sw.interval(name, values.cpu(), most=1)
+        return scores
 
 
 def _classifier_settings(folder: Path, own: sw.Settings) -> image.Settings:
