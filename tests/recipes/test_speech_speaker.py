@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from samplewise.recipes._shared.speech.layers import pool_statistics
-from samplewise.recipes.speech_speaker import cosine_trials, equal_error_rate
+from samplewise.recipes.speech_speaker.verification import Trials, equal_error_rate
 from tests.formats.speech_files import both_forms, kaldi_folder, read_matrices, saved, speech
 from tests.recipes.tiny.speech_speaker import SMALL
 from tests.support import assert_same_bits, cli, logged, weights_of
@@ -33,6 +33,7 @@ def train(corpus, run, *flags):
 def test_it_learns_both_tasks(data, trained):
     metrics = json.loads(cli("eval", trained, "--json").out)
     assert metrics["frame_accuracy"] > 0.9 and metrics["speaker_accuracy"] == 1 and metrics["equal_error_rate"] < 0.1
+    assert metrics["equal_error_rate_low"] <= metrics["equal_error_rate"] < metrics["equal_error_rate_high"]
 
 
 @pytest.mark.parametrize("updates", ["joint", "alternating"])
@@ -94,10 +95,32 @@ def test_the_equal_error_rate():
     same = np.arange(40_000) % 4 == 0
     # Two unit normals whose means are 2 apart cross one deviation from each.
     scores = np.random.default_rng(0).normal(2.0 * same)
-    assert equal_error_rate(scores, same) == pytest.approx(0.1587, abs=0.005)
-    assert [equal_error_rate(sign * same, same) for sign in (1.0, 0.0, -1.0)] == [0, 0.5, 1]
-    scores, same = cosine_trials(torch.tensor([[1.0, 0], [0, 2], [3, 4]]), ["a", "b", "a"])
-    assert scores.tolist() == pytest.approx([0, 0.6, 0.8]) and same.tolist() == [False, True, False]
+    assert equal_error_rate(scores, same)[0] == pytest.approx(0.1587, abs=0.005)
+    assert [equal_error_rate(sign * same, same)[0] for sign in (1.0, 0.0, -1.0)] == [0, 0.5, 1]
+    trials = Trials(torch.tensor([[1.0, 0], [0, 2], [3, 4]]), ["a", "b", "a"])
+    assert trials.scores.tolist() == pytest.approx([0, 0.6, 0.8]) and trials.same.tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(("by_speaker", "count", "each"), [(False, 4, 10), (True, 12, 5)], ids=["known", "new"])
+def test_the_interval_of_an_equal_error_rate_holds_the_true_one_19_times_in_20(by_speaker, count, each):
+    torch.manual_seed(0)
+    voices = torch.randn(count, 8)
+
+    def drawn(count, each):
+        means = torch.randn(count, 8) if by_speaker else voices
+        vectors = means.repeat(each, 1) + 0.7 * torch.randn(count * each, 8)
+        return Trials(vectors, [*map(str, range(count))] * each)
+
+    truth = (drawn(250, 4) if by_speaker else drawn(count, 250)).equal_error_rate
+    samples = [drawn(count, each) for _ in range(200)]
+    low, high = np.array([[*trials.interval("rate", by_speaker=by_speaker).values()] for trials in samples]).T
+    assert ((low <= truth) & (truth <= high)).mean() > 0.9
+    assert (high - low).mean() < 8 * np.std([trials.equal_error_rate for trials in samples])
+
+
+def test_a_few_trials_without_an_error_leave_room_for_many():
+    trials = Trials(torch.eye(2).repeat(10, 1), ["a", "b"] * 10)
+    assert trials.interval("rate", by_speaker=False) == {"rate_low": 0, "rate_high": pytest.approx(0.32, abs=0.01)}
 
 
 def test_predict_needs_only_features(data, trained, tmp_path):

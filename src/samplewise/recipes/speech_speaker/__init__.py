@@ -5,10 +5,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 import samplewise as sw
 from samplewise.errors import warn
@@ -35,6 +33,7 @@ from samplewise.recipes._shared.speech.predictions import Inputs, OutputOptions,
 from samplewise.recipes._shared.speech.settings import CorpusSettings
 from samplewise.recipes.speech_speaker.model import JointModel
 from samplewise.recipes.speech_speaker.settings import Facts, PredictOptions, Settings
+from samplewise.recipes.speech_speaker.verification import Trials
 
 __all__ = [
     "CorpusSettings",
@@ -134,20 +133,18 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     metrics = known(trainer.evaluate(test.in_order()))
     results = {"frame_loss": metrics.pop("loss")} | metrics | baseline_accuracies(run, test.corpus, "labels")
 
-    if not (rates := _verification(trainer, test.corpus, run.settings.context)):
+    rates = _verification(trainer, run, test.corpus, "equal_error_rate")
+    if not rates:
         warn("there is no equal error rate, since it needs pairs of one speaker and pairs of two")
-    results |= {f"{prefix}equal_error_rate": rate for prefix, rate in rates.items()}
     unseen = test.corpus.divided(run.facts["speakers"])[0]
-    if len(unseen) < len(test):
-        rates = _verification(trainer, unseen, run.settings.context)
-    return results | {f"{prefix}unseen_equal_error_rate": rate for prefix, rate in rates.items()}
+    return results | rates | _verification(trainer, run, unseen, "unseen_equal_error_rate")
 
 
-def _verification(trainer: sw.Trainer, corpus: Corpus, context: int) -> dict[str, float]:
-    """Return the equal error rates of the embeddings and of the baseline, by their metrics' prefixes."""
+def _verification(trainer: sw.Trainer, run: sw.Run[Settings], corpus: Corpus, name: str) -> dict[str, float]:
+    """Return the equal error rate of the embeddings with its interval, and that of the baseline."""
     if len(corpus) > MOST_TRIAL_UTTERANCES:
         corpus = corpus.sample(MOST_TRIAL_UTTERANCES)
-    speakers = corpus.speakers()
+    speakers, context = corpus.speakers(), run.settings.context
     if not 1 < len(set(speakers)) < len(speakers):
         return {}
 
@@ -156,9 +153,11 @@ def _verification(trainer: sw.Trainer, corpus: Corpus, context: int) -> dict[str
         return model(batch.windows, batch.lengths)[2], pool_statistics(features, batch.lengths)
 
     embeddings, statistics = trainer.predict(Utterances(corpus, context).in_order(), vectors)
+    trials, are_new = Trials(embeddings, speakers), set(speakers).isdisjoint(run.facts["speakers"])
     return {
-        "": equal_error_rate(*cosine_trials(embeddings, speakers)),
-        "baseline_": equal_error_rate(*cosine_trials(statistics - statistics.mean(0), speakers)),
+        name: trials.equal_error_rate,
+        **trials.interval(name, by_speaker=are_new),
+        f"baseline_{name}": Trials(statistics - statistics.mean(0), speakers).equal_error_rate,
     }
 
 
@@ -218,23 +217,3 @@ def with_speakers(corpus: Corpus, run: sw.Run[Any]) -> Utterances:
             f"not in training, such as {strangers[0]!r}; the speaker accuracy leaves them out"
         )
     return Utterances(corpus, run.settings.context, [numbers.get(name, UNKNOWN) for name in speakers])
-
-
-def cosine_trials(embeddings: Tensor, speakers: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the cosine of each pair of utterances, and whether one speaker said both."""
-    directions = F.normalize(embeddings.float(), dim=1)
-    numbers = np.unique(speakers, return_inverse=True)[1]
-    pairs = ~np.tri(len(speakers), dtype=bool)
-    return (directions @ directions.T).numpy()[pairs], (numbers[:, None] == numbers)[pairs]
-
-
-def equal_error_rate(scores: np.ndarray, same: np.ndarray) -> float:
-    """Return the rate at which false acceptances and false rejections meet, as the threshold rises.
-
-    >>> equal_error_rate(np.array([0.1, 0.4, 0.3, 0.9]), np.array([False, False, True, True]))
-    0.5
-    """
-    thresholds = np.append(np.unique(scores), np.inf)
-    rejected = np.sort(scores[same]).searchsorted(thresholds) / same.sum()
-    accepted = 1 - np.sort(scores[~same]).searchsorted(thresholds) / (~same).sum()
-    return float(np.interp(0, rejected - accepted, rejected))
