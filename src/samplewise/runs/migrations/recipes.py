@@ -8,12 +8,16 @@ _SPLIT_BY_POSITION = {
     *("acoustic", "autoencoder", "basecaller", "flow", "gan", "group-activity", "image", "lyrics"),
     *("speech-speaker", "transcribe", "transformer", "video"),
 }
+_ADDED_SETTINGS: dict[str, dict[str, Any]] = {}
+"""By recipe, what a run did before there was a setting for it, where that is not today's default."""
 
 
 def settings(stored: Mapping[str, Any], old_names: Mapping[str, str]) -> dict[str, Any]:
     """An old name that stands beside its successor has since been given to another setting."""
     renamed = {old: new for old, new in old_names.items() if new not in stored}
-    table = {renamed.get(name, name): value for name, value in stored.items()}
+    table = _ADDED_SETTINGS.get(stored["recipe"], {}) | {
+        renamed.get(name, name): value for name, value in stored.items()
+    }
     return table | ({"split": "validation"} if table.get("split") == "valid" else {})
 
 
@@ -21,6 +25,8 @@ def facts(recipe: str, stored: Facts) -> Facts:
     """Take facts that have no format version. Those of a user's own recipe stay as they are."""
     if recipe in _SPLIT_BY_POSITION:
         stored = stored | {"hold_out": None}  # `splits` cuts their data
+    if recipe in {*_SPLIT_BY_POSITION, "char-lm", "forecast", "word-lm"}:
+        stored = stored | {"stock_dropout": True}  # the recipes' own draws other masks
     return _FACTS[recipe](stored) if recipe in _FACTS else stored
 
 
