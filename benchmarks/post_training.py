@@ -30,7 +30,13 @@ Only the defaults use activation checkpointing.
 """
 OURS = ("recipe", "script")
 """The command line, and a script with an ordinary padded collator."""
-LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+
+
+def adapters(options):
+    import peft
+
+    usual = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    return peft.LoraConfig(lora_dropout=options.lora_dropout, **usual)
 
 
 def lengths(completions, **_):
@@ -106,7 +112,7 @@ def with_script(job, options, mark):
     from samplewise.integrations import huggingface
 
     model, tokenizer, _ = parts_of(job, options, "sdpa")
-    model = model if job == "full" else peft.get_peft_model(model, peft.LoraConfig(**LORA))
+    model = model if job == "full" else peft.get_peft_model(model, adapters(options))
 
     def encoded(row):
         if "text" in row:
@@ -164,7 +170,6 @@ def with_recipe(job, options, mark, folder):
 
 def with_trl(job, way, options, mark, folder):
     import datasets
-    import peft
     import transformers
     import trl
 
@@ -180,7 +185,7 @@ def with_trl(job, way, options, mark, folder):
     usual |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro, "report_to": []}
     usual["gradient_checkpointing"] = way == "default"
     parts = {"train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Mark()], "processing_class": tokenizer}
-    parts["peft_config"] = None if job == "full" else peft.LoraConfig(**LORA)
+    parts["peft_config"] = None if job == "full" else adapters(options)
     if job == "grpo":
         trl.GRPOTrainer(
             model, lengths, trl.GRPOConfig(num_generations=8, max_completion_length=96, **usual), **parts
@@ -225,6 +230,7 @@ def main():
     parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
     parser.add_argument("--ways", nargs="*", default=OURS + WAYS, choices=OURS + WAYS)
     parser.add_argument("--precision", default="auto", choices=("auto", "fp32"))
+    parser.add_argument("--lora-dropout", type=float, default=0.0, help="for the script and TRL")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--steps", type=int, default=3, help="updates to time, after the first")
     parser.add_argument("--only", nargs=2, help=argparse.SUPPRESS)

@@ -5,6 +5,7 @@ work as they did. It follows from the processor and the shapes, never from a tim
 """
 
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -59,6 +60,15 @@ def packed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[T
         return None
     packed = torch_private.onednn_packed(weight.contiguous(), rows)
     return lambda inputs: torch_private.onednn_linear(inputs.to(weight.dtype), packed, bias)
+
+
+def expect_new_shapes() -> None:
+    """oneDNN keeps the kernels of 1,024 shapes. If none comes again, they only lie all over the heap, and make it grow.
+
+    It reads the limit at its first call.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "256")
 
 
 def is_mkl_slow() -> bool:

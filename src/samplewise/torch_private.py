@@ -95,6 +95,10 @@ def forward_pre_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values()]
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     """Return a live mapping of the module's own buffers, which is faster to read than its attributes."""
     return module._buffers

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -64,12 +65,58 @@ def test_adapters_and_activation_checkpointing(reentrant, targets):
     assert model.config._attn_implementation == "sdpa"
 
 
-def test_no_padding_and_no_shared_beginning_is_computed_unless_dropout_is_on():
-    for rate, expected in (0.0, 14), (0.1, 45):
+def test_no_padding_is_computed_and_a_shared_beginning_once_unless_dropout_is_on():
+    for rate, expected in (0.0, 14), (0.1, sum(len(row) - 1 for row in ROWS)):
         model = tiny("llama", attention_dropout=rate).train()
         counts = tokens_computed(model)
         log_probs(model, batch_of(ROWS))
         assert counts[-1] == expected
+
+
+def with_dropout(architecture, **config):
+    rates = {name: 0.2 for name in tiny(architecture).config.to_dict() if name.endswith(("dropout", "pdrop"))}
+    adapters = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.3)
+    return peft.get_peft_model(tiny(architecture, **rates | config), adapters).train()
+
+
+def in_padded_rows(model, batch):
+    return -model(**batch, use_cache=False).loss * (batch["labels"][:, 1:] != -100).sum()
+
+
+def assert_draws_as_its_rows(model, batch, *, pads):
+    found, counts = [], tokens_computed(model)
+    for score in in_padded_rows, log_probs, log_probs:
+        model.zero_grad()
+        torch.manual_seed(0)
+        (values := score(model, batch)).sum().backward()
+        found.append([values.sum(), torch.rand(1), *(each.grad for each in model.parameters() if each.requires_grad)])
+    torch.testing.assert_close(found[1], found[0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found[2], found[1], rtol=0, atol=0)
+    assert (counts[-1] == batch["input_ids"].numel()) == pads
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "phi3"])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_dropout_has_the_masks_of_the_padded_rows(architecture, reentrant):
+    model = with_dropout(architecture)
+    if reentrant is not None:
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        model.enable_input_require_grads()
+    assert_draws_as_its_rows(model, batch_of(ROWS), pads=False)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_under_someone_elses_checkpointing_keeps_its_rows(reentrant):
+    model = with_dropout("llama")
+    block = model.base_model.model.model.layers[1].mlp
+    block.forward = partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=reentrant)
+    assert_draws_as_its_rows(model, batch_of(ROWS), pads=True)
+
+
+def test_noise_keeps_its_rows():
+    model = with_dropout("llama")
+    model.get_input_embeddings().register_forward_hook(lambda _, __, given: given + 0.1 * torch.randn_like(given))
+    assert_draws_as_its_rows(model, batch_of(ROWS), pads=True)
 
 
 def test_padding_in_front_and_bfloat16():

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from samplewise.errors import require
+from samplewise.integrations.huggingface.dropout import RowDraws, dropped
 from samplewise.integrations.huggingface.trees import Branch, Tree
 
 _NAME = "samplewise_tree"
@@ -50,11 +51,9 @@ class Scoring(NamedTuple):
         if bias is not None:  # a constant, so autograd need not know
             products.detach()[..., products.shape[-1] - bias.shape[-1] :].add_(bias)
         if self.sinks is None:
-            weights = products.softmax(-1)
-        else:
-            sinks = self.sinks.to(products.dtype).view(*products.shape[-4:-2], 1, 1).expand(*products.shape[:-1], 1)
-            weights = torch.cat([products, sinks], -1).softmax(-1)[..., :-1]
-        return F.dropout(weights, self.dropout) if self.dropout else weights
+            return products.softmax(-1)
+        sinks = self.sinks.to(products.dtype).view(*products.shape[-4:-2], 1, 1).expand(*products.shape[:-1], 1)
+        return torch.cat([products, sinks], -1).softmax(-1)[..., :-1]
 
 
 @dataclass(eq=False)
@@ -136,6 +135,25 @@ class TreeLayout(Layout):
         return _joined(outputs, 1)
 
 
+class EndToEnd(TreeLayout):
+    """A tree that shares nothing, so that each sequence has dropout of its own."""
+
+    def __init__(self, tree: Tree, draws: RowDraws) -> None:
+        super().__init__(tree)
+        self._draws = draws
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scoring) -> Tensor:
+        if not 0 < scoring.dropout < 1:
+            return super().attend(query, key, value, mask, scoring)
+        parts = (each.split(self.tree.piece_sizes, 2) for each in (query, key, value))
+        masks = self._draws.of_attention(query.shape[1], scoring.dropout)
+        outputs = [
+            _by_products(*own, _bias(mask, branch, query), scoring, kept).transpose(1, 2)
+            for *own, branch, kept in zip(*parts, self.tree.branches, masks, strict=True)
+        ]
+        return _joined(outputs, 1)
+
+
 class _Bias(NamedTuple):
     values: Tensor
     is_causal: bool
@@ -165,7 +183,9 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, bias: _Bias, scoring: Scor
     )
 
 
-def _by_products(query: Tensor, key: Tensor, value: Tensor, bias: _Bias, scoring: Scoring) -> Tensor:
+def _by_products(
+    query: Tensor, key: Tensor, value: Tensor, bias: _Bias, scoring: Scoring, kept: Tensor | None = None
+) -> Tensor:
     """The query heads that share a key head are stacked, so that no key is copied."""
     outputs, heads, depth, start = [], key.shape[1], key.shape[2] - query.shape[2], 0
     for block in (query[0] * scoring.scale).split(_QUERIES_AT_ONCE, 1):
@@ -173,6 +193,10 @@ def _by_products(query: Tensor, key: Tensor, value: Tensor, bias: _Bias, scoring
         keys, values = (each[0] if stop == query.shape[2] else each[0, :, : depth + stop] for each in (key, value))
         products = (block.reshape(heads, -1, block.shape[-1]) @ keys.mT).unflatten(1, (-1, stop - start))
         weights = scoring.weights(products, bias.values[start:stop, (depth + start) * bias.is_causal : depth + stop])
+        if kept is not None:
+            weights = dropped(weights, kept[:, start:stop, :stop].unflatten(0, (heads, -1)), scoring.dropout)
+        elif scoring.dropout:
+            weights = F.dropout(weights, scoring.dropout)
         outputs.append((weights.flatten(1, 2) @ values).view(1, len(block), stop - start, -1))
         start = stop
     return _joined(outputs, 2)

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 import samplewise as sw
-from samplewise.integrations.huggingface.attention import TreeLayout
+from samplewise.integrations.huggingface.attention import EndToEnd, TreeLayout
+from samplewise.integrations.huggingface.dropout import RowDraws
 from samplewise.integrations.huggingface.heads import Head, Score, picked, wide
 from samplewise.integrations.huggingface.trees import (
     IGNORE,
@@ -23,7 +24,7 @@ from samplewise.integrations.huggingface.trees import (
     positions_of,
     spans_of,
 )
-from samplewise.integrations.huggingface.ways import base_of, keeps_documents_apart, unless_random, ways_of
+from samplewise.integrations.huggingface.ways import Draws, base_of, fitting_draws, keeps_documents_apart, ways_of
 
 Batch = Mapping[str, Any]
 
@@ -195,13 +196,26 @@ def _passing(model: Any, batch: Batch, targets: Tensor, scored: _Scored, of_pass
         paths = [number * rows.shape[1] + np.arange(stop - start) for number, (_, start, stop) in enumerate(spans)]
         return of_pass(_Pass(partial(model, input_ids=rows, use_cache=False), places_of(paths)))
 
-    def as_tree() -> Tensor:
-        pairs = np.stack([batch["input_ids"].numpy(), positions_of(batch)], -1).astype(np.int64)
-        tree = Tree([pairs[row, start:stop] for row, start, stop in spans])
-        tokens, positions = torch.from_numpy(tree.tokens), torch.from_numpy(tree.positions)
-        return of_pass(_Pass(partial(TreeLayout(tree).run, model, config, tokens, positions), places_of(tree.paths)))
+    def laid_out(layout: TreeLayout) -> Tensor:
+        tokens, positions = torch.from_numpy(layout.tree.tokens), torch.from_numpy(layout.tree.positions)
+        return of_pass(_Pass(partial(layout.run, model, config, tokens, positions), places_of(layout.tree.paths)))
 
-    return unless_random(model, ways, as_tree, as_rows) if takes_tree else as_rows()
+    def sequences() -> list[np.ndarray]:
+        pairs = np.stack([batch["input_ids"].numpy(), positions_of(batch)], -1).astype(np.int64)
+        return [pairs[row, start:stop] for row, start, stop in spans]
+
+    def as_tree() -> Tensor:
+        return laid_out(TreeLayout(Tree(sequences())))
+
+    def end_to_end() -> Tensor | None:
+        draws = RowDraws(targets.shape, spans)
+        with draws.used(ways.lean_layers.repeats):
+            values = laid_out(EndToEnd(Tree(sequences(), shares=False), draws))
+        return values if draws.are_all else None
+
+    if not takes_tree:
+        return as_rows()
+    return fitting_draws(model, {Draws.NOTHING: as_tree, Draws.DROPOUT: end_to_end, Draws.MORE: as_rows})
 
 
 def _of_scored(values: Tensor, laid_out: _Pass, targets: Tensor, scored: _Scored) -> Tensor:

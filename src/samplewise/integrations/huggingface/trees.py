@@ -38,22 +38,23 @@ class Branch(NamedTuple):
 class Tree:
     """Each sequence is an array of shape [length, 2]: its tokens, and their positions.
 
-    The nodes lie in depth-first order, so each branch is one stretch of them.
+    The nodes lie in depth-first order, so each branch is one stretch of them. Unless it `shares`, the sequences lie
+    end to end, in their order.
 
     >>> tree = Tree([np.array([*zip(tokens, range(9))]) for tokens in ([5, 6, 7], [8], [5, 6, 9, 9])])
     >>> tree.tokens.tolist(), [path.tolist() for path in tree.paths]
     ([5, 6, 7, 9, 9, 8], [[0, 1, 2], [5], [0, 1, 3, 4]])
     """
 
-    def __init__(self, sequences: Sequence[np.ndarray]) -> None:
+    def __init__(self, sequences: Sequence[np.ndarray], *, shares: bool = True) -> None:
         self.paths: list[np.ndarray] = [*sequences]
         """The nodes of each sequence."""
         added, grown, size = [], [], 0
         previous, path = np.zeros((0, 2), np.int64), np.zeros(0, np.int64)
         # Sorted, each sequence has the most in common with the one before it.
-        for number in sorted(range(len(sequences)), key=lambda each: sequences[each].tobytes()):
+        for number in sorted(range(len(sequences)), key=lambda each: sequences[each].tobytes() if shares else each):
             sequence = sequences[number]
-            depth = in_common(previous, sequence)
+            depth = in_common(previous, sequence) if shares else 0
             path = np.concatenate([path[:depth], np.arange(size, size := size + len(sequence) - depth)])
             self.paths[number], previous = path, sequence
             if depth < len(sequence):

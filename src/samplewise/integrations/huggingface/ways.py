@@ -1,8 +1,9 @@
 """Which short cuts a model allows. No attribute tells, so each is tried once, beside the model's plain pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,10 +18,19 @@ from samplewise.integrations.huggingface.attention import TreeLayout
 from samplewise.integrations.huggingface.heads import Head, find_head, wide
 from samplewise.integrations.huggingface.lean.layers import LeanLayers
 from samplewise.integrations.huggingface.trees import Tree
+from samplewise.products import expect_new_shapes
 
 _HALF = 4
 _NARROW = (torch.bfloat16, torch.float16)
 _ROWS = np.array([[1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 0, 5], [1, 2, 6, 6, 3, 1]])
+
+
+class Draws(IntEnum):
+    NOTHING = 0
+    DROPOUT = 1
+    """Rows that shared a beginning would share its masks."""
+    MORE = 2
+    """Such as noise, whose draws follow the shapes of the tensors."""
 
 
 @dataclass
@@ -28,8 +38,8 @@ class Ways:
     head: Head | None = None
     takes_trees: bool = False
     lean_layers: LeanLayers = field(default_factory=LeanLayers)
-    draws: dict[bool, bool] = field(default_factory=dict)
-    """Whether the latest pass in training mode, or in eval mode, drew random numbers."""
+    draws: dict[tuple[bool, bool], Draws] = field(default_factory=dict)
+    """What the latest pass drew, by whether the model was in training mode, and whether a gradient was wanted."""
 
 
 _known: WeakKeyDictionary[Any, Ways] = WeakKeyDictionary()
@@ -50,6 +60,7 @@ def ways_of(model: Any) -> Ways:
     base = base_of(model)
     ways = _known.get(base)
     if ways is None or (ways.head is not None and ways.head.layer is not base.get_output_embeddings()):
+        expect_new_shapes()
         with _on_trial(model) as arithmetic:
             ways = _known[base] = _try_ways(model, base, arithmetic)
     return ways
@@ -130,16 +141,19 @@ def keeps_documents_apart(model: Any) -> bool:
     return _apart[base]
 
 
-def unless_random(model: Any, ways: Ways, short_cut: Callable[[], Tensor], plain: Callable[[], Tensor]) -> Tensor:
-    """Dropout draws by the tensors' shapes, and rows that shared a beginning would share its draws too."""
-    before, assumed = torch.get_rng_state(), ways.draws.get(model.training, False)
-    result = plain() if assumed else short_cut()
-    if (draws := not torch.equal(before, torch.get_rng_state())) == assumed:
-        return result
-    del result
-    ways.draws[model.training] = draws
-    torch.set_rng_state(before)
-    return plain() if draws else short_cut()
+def fitting_draws(model: Any, passes: Mapping[Draws, Callable[[], Tensor | None]]) -> Tensor:
+    """Return the result of the pass that is made for what the model draws. A pass that finds more may return None."""
+    known, key = ways_of(model).draws, (model.training, torch.is_grad_enabled())
+    before = torch.get_rng_state()
+    while True:
+        assumed = known.get(key, Draws.NOTHING)
+        result = passes[assumed]()
+        drew = not torch.equal(before, torch.get_rng_state())
+        if result is not None and drew == (assumed is not Draws.NOTHING):
+            return result
+        del result
+        known[key] = Draws(assumed + 1) if drew else Draws.NOTHING
+        torch.set_rng_state(before)
 
 
 @contextmanager

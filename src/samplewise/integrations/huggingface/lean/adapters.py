@@ -27,7 +27,7 @@ def lean_lora(layer: Any) -> Forward | None:
     if not is_plain_lora(layer):
         return None
     [name], base = layer.active_adapters, layer.base_layer
-    down, up = layer.lora_A[name], layer.lora_B[name]
+    down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
     weights = weight_of(base).T, base.bias, down.weight.T, up.weight.T, layer.scaling[name]
 
     def forward(inputs: Tensor) -> Tensor:
@@ -35,7 +35,13 @@ def lean_lora(layer: Any) -> Forward | None:
         result: Tensor = _Lora.apply(rows, *weights)  # type: ignore[no-untyped-call]
         return result.view(*inputs.shape[:-1], -1)
 
-    return forward
+    def with_dropout(inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1]).to(weights[0].dtype)
+        low = dropout(rows) @ down.weight.T.to(rows.dtype)
+        result = _plus_adapter(rows, *weights[:2], low, up.weight.T.to(rows.dtype), layer.scaling[name])
+        return result.view(*inputs.shape[:-1], -1)
+
+    return with_dropout if drops(layer) else forward
 
 
 def is_plain_lora(layer: Any) -> bool:
@@ -43,10 +49,13 @@ def is_plain_lora(layer: Any) -> bool:
     if not peft or type(layer) is not peft.tuners.lora.Linear or (name := _only_adapter(layer, layer.lora_A)) is None:
         return False
     base, down, up = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
-    if name in layer.lora_variant or (layer.training and getattr(layer.lora_dropout[name], "p", 0)):
-        return False
     is_alike = is_linear(base) and base.weight.dtype is computing_type(down.weight)
-    return is_alike and up.bias is None and is_bare(down) and is_bare(up)
+    return is_alike and name not in layer.lora_variant and up.bias is None and is_bare(down) and is_bare(up)
+
+
+def drops(layer: Any) -> bool:
+    dropout = layer.lora_dropout[layer.active_adapters[0]]
+    return bool(dropout.training) and type(dropout) is not nn.Identity
 
 
 class _Lora(torch.autograd.Function):

@@ -1,44 +1,42 @@
 """Putting the stand-ins in place for one pass. Outside it, the model is as its owner made it."""
 
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from samplewise.errors import require
 from samplewise.integrations.huggingface.lean.adapters import lean_lora, lean_tokens
-from samplewise.integrations.huggingface.lean.modules import Forward, changed
+from samplewise.integrations.huggingface.lean.modules import Forward, Repeats, changed, is_checkpointed
 from samplewise.integrations.huggingface.lean.norms import is_rms_norm, lean_norm
 from samplewise.integrations.huggingface.lean.packing import packed_layers
-
-_REPEATS = "_gradient_checkpointing_func"
 
 
 class LeanLayers:
     """The layers of a model that may have a stand-in, if their state at the time allows one."""
 
     def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
-        self._makers: dict[nn.Module, Callable[[Any], Forward | None]] = {}
-        self._blocks: list[nn.Module] = []
-        block, kinds = require("transformers", extra="huggingface").GradientCheckpointingLayer, {}
+        modules, kinds = list(modules), {}
         if peft := sys.modules.get("peft"):
             kinds = {peft.tuners.lora.Linear: lean_lora, peft.tuners.trainable_tokens.TrainableTokensLayer: lean_tokens}
-        for module in modules:
-            if isinstance(module, block):
-                self._blocks.append(module)
-            elif "forward" not in vars(module) and (type(module) in kinds or is_rms_norm(module)):
-                self._makers[module] = kinds.get(type(module), lean_norm)
+        self.repeats = Repeats(modules)
+        self._makers: dict[nn.Module, Callable[[Any], Forward | None]] = {
+            module: kinds.get(type(module), lean_norm)
+            for module in modules
+            if "forward" not in vars(module) and (type(module) in kinds or is_rms_norm(module))
+        }
 
-    def used(self, model: nn.Module) -> AbstractContextManager[None]:
+    @contextmanager
+    def used(self, model: nn.Module) -> Iterator[None]:
         """Inside, neither the layers nor autocast may be changed."""
-        changes = [] if self._is_sharded(model) else self._stand_ins(self._makers, in_both_passes=False)
-        repeated = [block for block in self._blocks if changes and _REPEATS in vars(block)]
-        changes += [(block, _REPEATS, partial(self._checkpoint, vars(block)[_REPEATS], block)) for block in repeated]
-        return changed(changes)
+        if self._is_sharded(model):
+            yield
+            return
+        with self._in_place(self._makers, in_both_passes=False), self.repeats.inside(self._in_block):
+            yield
 
     def packed(self, model: nn.Module, rows: int) -> AbstractContextManager[None]:
         stand_ins = {} if self._is_sharded(model) else packed_layers(model, rows)
@@ -46,34 +44,19 @@ class LeanLayers:
 
     def _is_sharded(self, model: nn.Module) -> bool:
         """Whether its weights are at hand would depend on the passes before, and so on the number of workers."""
-        return any(hasattr(each, "unshard") for each in (model, *self._blocks))
+        return any(hasattr(each, "unshard") for each in (model, *self.repeats.blocks))
 
-    def _stand_ins(self, layers: Iterable[nn.Module], *, in_both_passes: bool) -> list[tuple[nn.Module, str, Any]]:
+    def _in_block(self, block: nn.Module) -> AbstractContextManager[None]:
+        return self._in_place(block.modules(), in_both_passes=True)
+
+    def _in_place(self, layers: Iterable[nn.Module], *, in_both_passes: bool) -> AbstractContextManager[None]:
         made = {layer: self._makers[layer](layer) for layer in layers if layer in self._makers}
-        return [
-            (layer, "forward", partial(_either, lean, layer, in_both_passes)) for layer, lean in made.items() if lean
-        ]
-
-    def _checkpoint(self, stock: Any, block: nn.Module, function: Any, *arguments: Any, **options: Any) -> Any:
-        """The backward pass calls the block again, and must find the same layers."""
-
-        def leanly(*given: Any) -> Any:
-            with changed(self._stand_ins(block.modules(), in_both_passes=True)):
-                return function(*given)
-
-        return stock(leanly, *arguments, **options)
+        return changed(
+            [(layer, "forward", partial(_either, lean, layer, in_both_passes)) for layer, lean in made.items() if lean]
+        )
 
 
 def _either(lean: Forward, layer: nn.Module, in_both_passes: bool, /, *arguments: Any, **options: Any) -> Any:
-    if options or len(arguments) != 1 or (not in_both_passes and torch.is_grad_enabled() and _is_checkpointed()):
+    if options or len(arguments) != 1 or (not in_both_passes and torch.is_grad_enabled() and is_checkpointed()):
         return type(layer).forward(layer, *arguments, **options)
     return lean(*arguments)
-
-
-def _is_checkpointed() -> bool:
-    """Activation checkpointing hooks the saved tensors, and expects the same ones when it calls the layer again."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
-    except RuntimeError:
-        return True

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from samplewise.integrations.huggingface.lean.adapters import is_plain_lora
+from samplewise.integrations.huggingface.lean.adapters import drops, is_plain_lora
 from samplewise.integrations.huggingface.lean.modules import Forward, computing_type, is_bare, is_linear, weight_of
 from samplewise.products import packed_linear
 
@@ -20,7 +20,10 @@ def packed_layers(model: Any, rows: int) -> dict[Any, Forward]:
     An adapter's second factor is packed beside the weight, and its first factor's result stands beside the input.
     """
     stand_ins: dict[Any, Forward] = {}
-    adapted, room = {layer.base_layer: layer for layer in model.modules() if is_plain_lora(layer)}, _MOST_BYTES
+    adapted, room = (
+        {layer.base_layer: layer for layer in model.modules() if is_plain_lora(layer) and not drops(layer)},
+        _MOST_BYTES,
+    )
     for base in model.modules():
         if not (is_linear(base) and is_bare(base) and (room := room - base.weight.nbytes) >= 0):
             continue

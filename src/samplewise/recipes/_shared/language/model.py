@@ -1,7 +1,6 @@
 """The model that a run starts from, its trainer, and the frozen models beside it."""
 
 import copy
-import os
 import re
 import zlib
 from collections.abc import Callable, Mapping
@@ -44,9 +43,6 @@ def starting_model(
     weights are not rounded to the run's precision.
     """
     settings, config = run.settings, copy.deepcopy(config)
-    # Each pass has new shapes. oneDNN's kernels for the last 1,024 would lie all over the heap, and make it grow.
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "256")
     merges = initialises and settings.init_from and (settings.init_from / "adapter_config.json").is_file()
     in_pieces = in_pieces and bool(settings.sharding()) and not (merges and not settings.lora)
     set_dropout(config, getattr(settings, "dropout", 0.0))

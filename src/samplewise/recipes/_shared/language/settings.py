@@ -11,7 +11,7 @@ from samplewise.recipes._shared.learners import AdamWSettings
 from samplewise.recipes._shared.splits import Grouping
 
 TOKENS_PER_PASS = 512, 768
-"""What a micro-batch holds by default: for all weights, and under LoRA. These fit a laptop, and more gain little."""
+"""What a micro-batch holds by default: for all weights, and under LoRA, at 16 bits a value. These fit a laptop, and more gain little."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class LanguageSettings(Grouping, AdamWSettings):
         """Return the micro-batch size for examples that each add `tokens` to a beginning of `shared` ones."""
         if self.micro_batch is not None:
             return self.micro_batch
-        usual = TOKENS_PER_PASS[bool(self.lora)]
+        usual = TOKENS_PER_PASS[bool(self.lora)] // (2 if self.precision == "fp32" else 1)
         budget = max(usual, min(3 * shared, 2048))  # each pass computes the beginning again
         passes = math.ceil(self.batch / max(1, budget // max(tokens, 1)))
         return math.ceil(self.batch / passes)
