@@ -194,6 +194,12 @@ def test_the_export_of_a_bfloat16_run_does_not_round_what_was_frozen(llama):
     assert torch.equal(after.get_input_embeddings().weight, before.get_input_embeddings().weight)
 
 
+@pytest.mark.parametrize(("trained", "scored"), [("bf16", "fp32"), ("fp32", "bf16")])
+def test_a_lora_run_knows_its_base_in_another_precision(llama, trained, scored):
+    train(llama, "--data", "story.txt", "--lora", 2, "--until", "2 steps", "--precision", trained)
+    assert scores("--precision", scored)["loss"] == pytest.approx(scores()["loss"], rel=0.01)
+
+
 def test_a_lora_run_stores_its_base_only_if_asked(llama):
     for run, flags in {"small": [], "whole": ["--keep-base"]}.items():
         train(llama, "--data", "story.txt", "--lora", 2, "--until", "2 steps", *flags, run=run)

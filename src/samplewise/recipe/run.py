@@ -16,7 +16,7 @@ from samplewise.digests import digest
 from samplewise.engine.evaluation.scoring import call_model
 from samplewise.engine.trainer import Trainer
 from samplewise.engine.update.phase import Learners, Phase
-from samplewise.engine.update.precision import chosen_precision
+from samplewise.engine.update.precision import autocast_type, chosen_precision
 from samplewise.errors import UserError, warn
 from samplewise.learners.learner import Learner
 from samplewise.parallel.ordered import Ordered
@@ -178,6 +178,11 @@ class Run(Generic[S]):
         """Give `model` the run's best weights, and return it on the device, in eval mode."""
         load_weights(model, self.folder)
         return model.to(self.device).eval()
+
+    def autocast(self) -> torch.autocast:
+        """Return the context in which to call a model in the run's precision, where no `evaluator` does."""
+        dtype = autocast_type(self.settings.precision, self.device)
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
 
     def evaluator(self, model: nn.Module, objective: Callable[..., Any] | None = None, **options: Any) -> Trainer:
         """Return a `Trainer` that evaluates and predicts with `model` as it is, and as the settings say.

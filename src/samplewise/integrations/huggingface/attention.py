@@ -145,12 +145,10 @@ class EndToEnd(TreeLayout):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scoring) -> Tensor:
         if not 0 < scoring.dropout < 1:
             return super().attend(query, key, value, mask, scoring)
-        parts = (each.split(self.tree.piece_sizes, 2) for each in (query, key, value))
-        masks = self._draws.of_attention(query.shape[1], scoring.dropout)
-        outputs = [
-            _by_products(*own, _bias(mask, branch, query), scoring, kept).transpose(1, 2)
-            for *own, branch, kept in zip(*parts, self.tree.branches, masks, strict=True)
-        ]
+        parts = zip(*(each.split(self.tree.piece_sizes, 2) for each in (query, key, value)), strict=True)
+        masks, outputs = self._draws.of_attention(query.shape[1], scoring.dropout), []
+        for (query, key, value), branch, kept in zip(parts, self.tree.branches, masks, strict=True):
+            outputs.append(_by_products(query, key, value, _bias(mask, branch, query), scoring, kept).transpose(1, 2))
         return _joined(outputs, 1)
 
 

@@ -1,7 +1,6 @@
 """The model that a run starts from, its trainer, and the frozen models beside it."""
 
 import copy
-import re
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -109,22 +108,20 @@ def pretrained(
 
 
 def recognise(run: sw.Run[Any], model: Any, fact: str, flag: str) -> None:
-    """A name on the Hub may come to mean other weights."""
-    is_narrow, starts = bool(run.settings.lora) and run.settings.precision == "bf16", []
-    for name, each in model.named_parameters():
+    """A name on the Hub may come to mean other weights. Frozen ones may be loaded in 16 bits, so all are rounded."""
+    starts = []
+    for each in model.parameters():
         rows = -(-64 * len(each) // each.numel()) if each.ndim else None
-        start = sw.whole(each, rows=rows).flatten()[:64].cpu()
-        # The export holds such a base in float32, and the other commands in 16 bits.
-        stays_wide = any(re.search(pattern, name) for pattern in model._keep_in_fp32_modules_strict or ())
-        starts.append((start.bfloat16() if is_narrow and not stays_wide else start).float())
+        starts.append(sw.whole(each, rows=rows).flatten()[:64].cpu().float())
     samples = torch.cat(starts)
-    checksum = zlib.crc32(samples.numpy().tobytes())
-    if run.facts.get(fact, checksum) != checksum:
+    rounded, as_loaded = (zlib.crc32(each.numpy().tobytes()) for each in (samples.bfloat16().float(), samples))
+    if fact not in run.facts:
+        run.remember(**{fact: rounded})
+    elif run.facts[fact] not in (rounded, as_loaded):  # format version 2 stored the latter
         raise sw.UserError(
             f"{model.name_or_path} is not the model that {run.folder} started from; name that one with {flag}, "
             "or choose another folder with --run"
         )
-    run.remember(**{fact: checksum})
 
 
 def trainer_of(run: sw.Run[Any], model: Any, objective: Callable[..., Any], steps: float, **options: Any) -> sw.Trainer:

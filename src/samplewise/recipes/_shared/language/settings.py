@@ -11,7 +11,7 @@ from samplewise.recipes._shared.learners import AdamWSettings
 from samplewise.recipes._shared.splits import Grouping
 
 TOKENS_PER_PASS = 512, 768
-"""What a micro-batch holds by default: for all weights, and under LoRA, at 16 bits a value. These fit a laptop, and more gain little."""
+"""For all weights, and under LoRA. They are halved in float32. These fit a laptop, and more gain little."""
 
 
 @dataclass(frozen=True)
