@@ -28,7 +28,7 @@ from samplewise.runs.toml import parse_toml
 T = TypeVar("T")
 
 # These change how a run is computed, or how long, and not what it is.
-_MAY_CHANGE = ("until", "batch", "micro_batch", "validate_every", "checkpoint_every", "device", "compile")
+_MAY_CHANGE = ("until", "batch", "micro_batch", "validate_every", "checkpoint_every", "device", "precision", "compile")
 _MOST_GROWTH = 10_000
 # What other trainers call a flag, where that is nothing like our name for it.
 _OTHER_TRAINERS = {
