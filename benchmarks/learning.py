@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.post_training import LORA, parts_of, problems_in, turn
+from benchmarks.post_training import LORA, is_narrow, parts_of, problems_in, turn
 from samplewise.integrations import huggingface
 
 SETTINGS = {"full": (8, 1e-4, 16), "dpo": (4, 2e-4, 24), "grpo": (4, 3e-4, 24)}
@@ -95,8 +95,8 @@ def with_trl(job, rows, options, mark, folder):
         def on_step_end(self, *_, model, **__):
             mark(model)
 
-    (model, tokenizer, is_narrow), (batch, rate, steps) = parts_of(job, options, "eager"), SETTINGS[job]
-    usual = {"output_dir": folder, "use_cpu": True, "bf16": is_narrow, "save_strategy": "no", "report_to": []}
+    (model, tokenizer), (batch, rate, steps) = parts_of(job, options, "eager"), SETTINGS[job]
+    usual = {"output_dir": folder, "use_cpu": True, "bf16": is_narrow(options), "save_strategy": "no", "report_to": []}
     usual |= {"max_steps": steps, "learning_rate": rate, "adam_beta2": 0.95, "weight_decay": 0.01, "seed": options.seed}
     usual |= {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
     usual |= {"per_device_train_batch_size": 8 if job == "grpo" else 1, "gradient_accumulation_steps": batch}
@@ -123,12 +123,12 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     job, (batch, _, steps) = options.job, SETTINGS[options.job]
-    rows, (model, tokenizer, is_narrow) = rows_of(job, options.data), parts_of(job, options, "sdpa")
+    rows, (model, tokenizer) = rows_of(job, options.data), parts_of(job, options, "sdpa")
     score, curve, made = scorer(job, rows[:HELD_OUT], tokenizer), [], iter(range(steps + 1))
 
     def mark(model):
         if next(made) % (steps // POINTS) == 0:
-            with torch.no_grad(), torch.autocast("cpu", enabled=is_narrow):
+            with torch.no_grad(), torch.autocast("cpu", enabled=is_narrow(options)):
                 curve.append(score(model))
 
     mark(model)

@@ -28,15 +28,11 @@ WAYS = ("one", "fused", "flat", "padded", "default")
 
 Only the defaults use activation checkpointing.
 """
+OTHERS = ("trainer", "lightning")
+"""The Hugging Face Trainer and Lightning, at a row per pass with eager attention, on the jobs of `llm` that train."""
 OURS = ("recipe", "script")
 """The command line, and a script with an ordinary padded collator."""
-
-
-def adapters(options):
-    import peft
-
-    usual = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-    return peft.LoraConfig(lora_dropout=options.lora_dropout, **usual)
+LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 
 
 def lengths(completions, **_):
@@ -81,38 +77,46 @@ def rows_of(job, options):
     return [{"prompt": row["prompt"]} for row in rows[:2]] if job in ("grpo", "sample") else rows
 
 
+def is_narrow(options):
+    import torch
+
+    from samplewise.engine.update.precision import chosen_precision
+
+    return chosen_precision(options.precision, torch.device("cpu")) == "bf16"
+
+
 def parts_of(job, options, attention):
-    """Return the model without dropout, as the recipes train it, its tokenizer, and whether it computes in bfloat16."""
+    """Return the model without dropout, as the recipes train it, and its tokenizer."""
     import torch
     import transformers
 
-    from samplewise.engine.update.precision import chosen_precision
     from samplewise.recipes._shared.language.loading import PLAIN_CHAT, set_dropout
 
-    is_narrow = chosen_precision(options.precision, torch.device("cpu")) == "bf16"
     set_dropout(config := transformers.AutoConfig.from_pretrained(options.model), 0.0)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         options.model,
         config=config,
-        dtype=torch.bfloat16 if is_narrow and job != "full" else torch.float32,
-        attn_implementation=attention if is_narrow else "sdpa",
+        dtype=torch.bfloat16 if is_narrow(options) and job != "full" else torch.float32,
+        attn_implementation=attention if is_narrow(options) else "sdpa",
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_CHAT
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return model, tokenizer, is_narrow
+    return model, tokenizer
 
 
-def with_script(job, options, mark):
+def tokenized(job, options, attention):
+    """Return the model, the rows, their collator, and an optimizer."""
     import peft
     import torch
     import transformers
 
-    import samplewise as sw
-    from samplewise.integrations import huggingface
-
-    model, tokenizer, _ = parts_of(job, options, "sdpa")
-    model = model if job == "full" else peft.get_peft_model(model, adapters(options))
+    model, tokenizer = parts_of(job, options, attention)
+    model = (
+        model
+        if job == "full"
+        else peft.get_peft_model(model, peft.LoraConfig(**LORA, lora_dropout=options.lora_dropout))
+    )
 
     def encoded(row):
         if "text" in row:
@@ -121,19 +125,58 @@ def with_script(job, options, mark):
         tokens = tokenizer.apply_chat_template(row["prompt"] + row["completion"]).input_ids
         return {"input_ids": tokens, "labels": [-100] * prompt + tokens[prompt:]}
 
-    rows, collate = [*map(encoded, rows_of(job, options))], transformers.DataCollatorForSeq2Seq(tokenizer)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-5, fused=True)
+    return model, [*map(encoded, rows_of(job, options))], transformers.DataCollatorForSeq2Seq(tokenizer), optimizer
+
+
+def with_script(job, options, mark):
+    import samplewise as sw
+    from samplewise.integrations import huggingface
+
+    model, rows, collate, optimizer = tokenized(job, options, "sdpa")
     batches = sw.Batches(rows, len(rows), micro_size={"system": 8, "text": 1}.get(job, 4), collate=collate)
-    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-5)
     trainer = sw.Trainer(model, huggingface.objective, optimizer, precision=options.precision)
     while True:
         trainer.evaluate(batches) if job == "eval" else trainer.fit(batches, until=f"{trainer.clock.steps + 1} steps")
         mark()
 
 
+def with_trainer(job, options, mark, folder):
+    import transformers
+
+    model, rows, collate, optimizer = tokenized(job, options, "eager")
+    arguments = transformers.TrainingArguments(**trainer_settings(options, folder, len(rows), 1))
+    transformers.Trainer(
+        model, arguments, collate, rows, callbacks=[marking(mark)], optimizers=(optimizer, None)
+    ).train()
+
+
+def with_lightning(job, options, mark):
+    import lightning as L
+    from torch.utils.data import DataLoader
+
+    model, rows, collate, optimizer = tokenized(job, options, "eager")
+
+    class Module(L.LightningModule):
+        def training_step(self, batch):
+            return self.model(**batch, use_cache=False).loss
+
+        def configure_optimizers(self):
+            return optimizer
+
+        def on_train_epoch_end(self):
+            mark()
+
+    module, precision = Module(), "bf16-mixed" if is_narrow(options) else 32
+    module.model = model.train()
+    trainer = L.Trainer(accelerator="cpu", precision=precision, accumulate_grad_batches=len(rows), barebones=True)
+    trainer.fit(module, DataLoader(rows, 1, collate_fn=collate))
+
+
 def drawing(way, options, mark):
     from samplewise.integrations import huggingface
 
-    model, tokenizer, _ = parts_of("sample", options, "sdpa" if way == "script" else "eager")
+    model, tokenizer = parts_of("sample", options, "sdpa" if way == "script" else "eager")
     chats, tokenizer.padding_side = [row["prompt"] for row in rows_of("sample", options)], "left"
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True).input_ids
     padded = tokenizer.pad({"input_ids": prompts}, return_tensors="pt")
@@ -168,24 +211,37 @@ def with_recipe(job, options, mark, folder):
     sys.exit(main(["train", job if job in ("dpo", "grpo") else "llm", *map(str, flags)]))
 
 
-def with_trl(job, way, options, mark, folder):
-    import datasets
+def marking(mark):
     import transformers
-    import trl
 
     class Mark(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
             mark()
 
-    model, tokenizer, is_narrow = parts_of(job, options, "sdpa" if way in ("default", "fused") else "eager")
+    return Mark()
+
+
+def trainer_settings(options, folder, size, micro):
+    usual = {"output_dir": folder, "use_cpu": True, "bf16": is_narrow(options), "max_steps": 99, "save_strategy": "no"}
+    return usual | {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro, "report_to": []}
+
+
+def with_trl(job, way, options, mark, folder):
+    import datasets
+    import peft
+    import trl
+
+    model, tokenizer = parts_of(job, options, "sdpa" if way in ("default", "fused") else "eager")
     rows = rows_of(job, options)
     size = 16 if job == "grpo" else len(rows)
-    micro = 1 if way in ("one", "fused") else size
-    usual = {"output_dir": folder, "use_cpu": True, "bf16": is_narrow, "max_steps": 99, "save_strategy": "no"}
-    usual |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro, "report_to": []}
+    usual = trainer_settings(options, folder, size, micro := 1 if way in ("one", "fused") else size)
     usual["gradient_checkpointing"] = way == "default"
-    parts = {"train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Mark()], "processing_class": tokenizer}
-    parts["peft_config"] = None if job == "full" else adapters(options)
+    parts = {
+        "train_dataset": datasets.Dataset.from_list(rows),
+        "callbacks": [marking(mark)],
+        "processing_class": tokenizer,
+    }
+    parts["peft_config"] = None if job == "full" else peft.LoraConfig(**LORA, lora_dropout=options.lora_dropout)
     if job == "grpo":
         trl.GRPOTrainer(
             model, lengths, trl.GRPOConfig(num_generations=8, max_completion_length=96, **usual), **parts
@@ -220,6 +276,10 @@ def measure(job, way, options):
             drawing(way, options, mark)
         if way == "recipe":
             with_recipe(job, options, mark, folder)
+        if way == "trainer":
+            with_trainer(job, options, mark, folder)
+        if way == "lightning":
+            with_lightning(job, options, mark)
         with_script(job, options, mark) if way == "script" else with_trl(job, way, options, mark, folder)
 
 
@@ -228,7 +288,7 @@ def main():
     parser.add_argument("--data", type=Path, default=Path("data/gsm8k"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
-    parser.add_argument("--ways", nargs="*", default=OURS + WAYS, choices=OURS + WAYS)
+    parser.add_argument("--ways", nargs="*", default=OURS + WAYS, choices=OURS + WAYS + OTHERS)
     parser.add_argument("--precision", default="auto", choices=("auto", "fp32"))
     parser.add_argument("--lora-dropout", type=float, default=0.0, help="for the script and TRL")
     parser.add_argument("--threads", type=int, default=1)

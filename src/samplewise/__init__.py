@@ -127,9 +127,6 @@ _MODULES = (
     "runs.reading",
     "data.batches",
     "data.collation",
-    "data.lazy.mixture",
-    "data.lazy.tokens",
-    "data.shards.rows",
     "data.streams",
     "learners.clipping",
     "learners.learner",
@@ -145,6 +142,9 @@ _MODULES = (
     "recipe.run",
     "recipe.settings",
     "engine.trainer",
+    "data.lazy.mixture",
+    "data.lazy.tokens",
+    "data.shards.rows",
     "checking",
 )
 
