@@ -13,7 +13,6 @@ import samplewise as sw
 from samplewise.cli import main as command_line
 
 marks, period = Path(sys.argv.pop(1)), sys.argv.pop(1)
-dispatch = command_line._dispatch
 
 
 def mark(trainer):
@@ -29,11 +28,6 @@ def marking(loop):
     return marked
 
 
-def dispatch_marking(arguments):
-    """Torch is imported only here, as it is for a user."""
-    sw.Trainer.fit, sw.Trainer.rounds = marking(sw.Trainer.fit), marking(sw.Trainer.rounds)
-    return dispatch(arguments)
-
-
-command_line._dispatch = dispatch_marking
+getattr(command_line, "_import_engine", lambda: None)()  # as this checkout's command line would
+sw.Trainer.fit, sw.Trainer.rounds = marking(sw.Trainer.fit), marking(sw.Trainer.rounds)
 runpy.run_module("samplewise", run_name="__main__")

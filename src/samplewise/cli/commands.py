@@ -10,11 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import tyro
-
 from samplewise.cli import config, trust
-from samplewise.cli.export import write_export
-from samplewise.cli.export.folders import write_folder
 from samplewise.cli.help import print_help
 from samplewise.cli.loading import call, load_recipe
 from samplewise.cli.tracking import tracked_trainer
@@ -143,6 +139,9 @@ def predict(folder: Path, recipe_file: str | None, device: str | None, flags: li
 
 
 def export(folder: Path, recipe_file: str | None, out: Path | None, flags: list[str]) -> int:
+    from samplewise.cli.export import write_export  # torch.onnx would slow the start of the other commands
+    from samplewise.cli.export.folders import write_folder
+
     if out and not out.exists() and out.suffix.lower() in _OTHER_FORMATS:
         note(f"{out} will be a folder, since an export cannot be a {out.suffix} file; for one file, name it .onnx")
     recipe, saved = _open_run(folder, recipe_file, "export", flags)
@@ -191,6 +190,8 @@ def _guarding(run: Run[Any], *inputs: Path) -> AbstractContextManager[None]:
 
 
 def _predict_options(recipe: ModuleType) -> type:
+    import tyro
+
     base = getattr(recipe, "PredictOptions", PredictOptions)
     inputs: Any = ("inputs", tyro.conf.Positional[list[str]], dataclasses.field(default_factory=list))
     return dataclasses.make_dataclass("Options", [inputs], bases=(base,), frozen=True)

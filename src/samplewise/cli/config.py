@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import tomli_w
-import tyro
 
 from samplewise.clock import Clock
 from samplewise.errors import UserError, suggest
@@ -131,6 +130,8 @@ def unchecked(kind: type, values: Mapping[str, Any]) -> Any:
 
 
 def _parsed(defaults: Any, flags: Sequence[str]) -> Any:
+    import tyro  # a command without flags does not wait for it
+
     try:
         with redirect_stderr(io.StringIO()):  # tyro's account of a mistake speaks of Python's types
             return tyro.cli(type(defaults), default=defaults, args=flags)

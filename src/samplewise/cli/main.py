@@ -1,6 +1,8 @@
 """`samplewise`: the commands, and how a mistake ends."""
 
 import argparse
+import gc
+import importlib
 import io
 import os
 import sys
@@ -97,6 +99,7 @@ def _dispatch(arguments: list[str]) -> int:
         raise UserError(f"there is no recipe {target!r}; {suggest(target, CATALOG)}")
     if not takes_recipe:
         target = str(_local_run(target))
+    _import_engine()
     if _HELP & set(flags):
         from samplewise.cli.commands import explain
 
@@ -124,6 +127,21 @@ def _dispatch(arguments: list[str]) -> int:
     if command == "export":
         return commands.export(Path(target), options.recipe, options.out, flags)
     return commands.predict(Path(target), options.recipe, options.device, flags)
+
+
+def _import_engine() -> None:
+    """Keep the garbage collector off the objects that these imports make, which live as long as the process.
+
+    Its passes over them, during the imports and at exit, would take nearly as long as the imports themselves.
+    """
+    if "torch" in sys.modules or not gc.isenabled():  # called from a program, whose objects are its own affair
+        return
+    gc.disable()
+    try:
+        importlib.import_module("samplewise.cli.commands")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _local_run(run: str) -> Path:
