@@ -17,7 +17,7 @@ from samplewise.formats.bad_items import BadItems
 from samplewise.formats.kinds import misnamed
 from samplewise.formats.paths import files_under
 from samplewise.formats.summary import counted, listed, say_read
-from samplewise.formats.text import read_lines
+from samplewise.formats.text import lines_or_errors, read_lines
 
 
 @pytest.fixture
@@ -32,7 +32,36 @@ def save(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("text", ["a", "é\nb", "“Hi” there\nyou", "Я a cat sat", "\x1b[0m ~{red~} +AGE-", "😀 to you"])
 def test_unicode_opens_in_every_encoding(save, text, encoding):
-    assert list(read_lines(save(text.encode(encoding)))) == text.split("\n")
+    is_too_short_to_tell = encoding.endswith("e") and len(text) < 5  # UTF-16 without a byte-order mark
+    with policy.reading(encoding=encoding if is_too_short_to_tell else None):
+        assert list(read_lines(save(text.encode(encoding)))) == text.split("\n")
+
+
+@pytest.mark.parametrize(
+    "line", [",°C,µm", "°C,°C,°F", "Temp °C,Cond µS", "1\xa0234;5,2", "año", "réseau,métier", "„groß“", "€", "Þór"]
+)
+def test_excels_western_code_page_opens_among_any_amount_of_numbers(save, line):
+    lines = ["1.5,2.5"] * 3 + [line] + ["1.5,2.5"] * 1000
+    assert list(read_lines(save("\r\n".join(lines).encode("cp1252")))) == lines
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [("путь,метка", "cp1251"), ("βάθος", "cp1253"), ("名前と値", "cp932"), ("名称,深度", "gbk"), ("이름", "cp949")],
+)
+def test_another_alphabet_is_refused_until_its_encoding_is_named(save, line, encoding):
+    lines = ["1.5,2.5", line] + ["1.5,2.5"] * 1000
+    path = save("\r\n".join(lines).encode(encoding))
+    with pytest.raises(UserError, match=r"line 2.*--encoding"):
+        list(read_lines(path))
+    with policy.reading(encoding=encoding):
+        assert list(read_lines(path)) == lines
+
+
+def test_a_stray_byte_spoils_only_its_own_line(save):
+    before, damaged, after = lines_or_errors(save("é, à\n".encode() + b"caf\xe9\n" + "ü".encode()))
+    assert (before, after) == ("é, à", "ü")
+    assert "line 2: column 4 is not UTF-8" in str(damaged)
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_any_bytes_give_a_song_or_name_the_file(tmp_path, start, length, noise):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("one\nдляшли\n".encode("cp1251"), "a.txt, line 2: it is not UTF-8"),
+        ("one\nдляшли\n".encode("cp1251"), "a.txt, line 2: column 1 is not UTF-8"),
         (" \n\n", "a.txt holds no lyrics"),
         ("one\n\n" + "a" * (MOST_CHARACTERS + 1), "a.txt, line 3: it has 1,001 characters"),
         ("la\n" * (MOST_LINES + 1), "a.txt, line 513: a song may have 512 lines"),

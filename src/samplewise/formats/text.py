@@ -13,13 +13,14 @@ from samplewise.formats import policy
 from samplewise.formats.kinds import HEAD, LFS_POINTER, kind_of
 from samplewise.formats.packed import head_of, streamed, unpacked
 
-# Of the older code pages only Excel's usual one: they cannot be told apart in a table of numbers or names.
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_WINDOWS = "WINDOWS-1252"
-# What another alphabet, or UTF-8 with a damaged byte, looks like in that code page.
-_NOT_WESTERN = re.compile(
-    r"[^\x00-\x7f\xa0\u2013-\u2026]{4}|[\xc2\xc3][\xa0-\xbf]|\xe2\u20ac|[\u201a\u0192][^\x00-\x7f]"
+_WESTERN = "Windows-1252"
+# Left out, since chardet prefers them for French words or for °C: the other Latin code pages, Big5 and cp949.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", _WESTERN),
+    *("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gbk", "euc_kr"),
 )
+_TIE = 0.01
+"""Confidences that differ by less than this are noise."""
 _SAMPLE = 200_000
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 # The closing quote is optional, since the last cell may reach beyond the head of the file.
@@ -52,9 +53,6 @@ def lines_or_errors(path: Path, *, normalize: bool = True, has_cells: bool = Fal
                     _check_kind(path, head)
                     yield _not_text(f"{path}, line {number}: column {found.start() + 1}", encoding)
                     continue
-                if encoding == _WINDOWS and not policy.current().encoding and _NOT_WESTERN.search(line):
-                    _check_kind(path, head)
-                    raise _not_text(f"{path}, line {number}: it", f"UTF-8 or {encoding}")
                 # Files that were joined with `cat` have a byte-order mark at the start of each part.
                 line = line.rstrip("\r\n").removeprefix("\ufeff").replace("\r", " ")
                 yield unicodedata.normalize("NFC", line) if normalize else line
@@ -81,13 +79,7 @@ def read_text(path: Path, *, normalize: bool = True) -> str:
 def _form(path: Path, has_cells: bool) -> tuple[str, str | None]:
     """Return the `encoding` and the `newline` for `open`."""
     sample, reading = head_of(path, _SAMPLE), policy.current()
-    # Repeated, because chardet passes over a sample of a few bytes.
-    guess = chardet.detect(
-        sample * 16 if len(sample) < 64 else sample, include_encodings=_ENCODINGS, no_match_encoding="ascii"
-    )
-    encoding = (guess["encoding"] or "ascii").upper().removesuffix("-SIG")
-    if not encoding.startswith("UTF"):  # Unicode shows itself, so the flag need not fit the files that are in it
-        encoding = (reading.encoding or encoding.replace("ASCII", "UTF-8")).upper()
+    encoding = _encoding(sample, reading.encoding).upper().removesuffix("-SIG")
     try:
         text = sample[:HEAD].decode(encoding, "replace")
     except (LookupError, UnicodeError):
@@ -96,6 +88,22 @@ def _form(path: Path, has_cells: bool) -> tuple[str, str | None]:
         reading.encodings[path.name] = encoding
     ends_in_cr = _mostly_ends_in_cr(text) or (has_cells and _mostly_ends_in_cr(_QUOTED_CELL.sub('""', text)))
     return encoding, None if ends_in_cr else "\n"
+
+
+def _encoding(sample: bytes, named: str | None) -> str:
+    """Unicode shows itself. Else take the encoding that is `named`, or Excel's Western one unless another fits better.
+
+    Any other file is read as UTF-8, so that each line which is not becomes an error.
+    """
+    # One line decides: rows of numbers would drown a header's accents, and a stray byte would spoil a whole UTF-8 file.
+    telling = sample if b"\0" in sample else next((line for line in io.BytesIO(sample) if not line.isascii()), None)
+    if telling is None:
+        return named or "UTF-8"
+    ranking = chardet.detect_all(telling, ignore_threshold=True, include_encodings=_ENCODINGS, no_match_encoding=None)
+    best, western = ranking[0], next((each["confidence"] for each in ranking if each["encoding"] == _WESTERN), 0)
+    if (found := best["encoding"] or "").upper().startswith("UTF"):
+        return found
+    return named or (_WESTERN if best["confidence"] < western + _TIE else "UTF-8")
 
 
 def _mostly_ends_in_cr(text: str) -> bool:
