@@ -8,9 +8,11 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from samplewise.cli.loading import load_recipe
 from samplewise.recipes import CATALOG
+from tests.recipes import tiny
 from tests.support import ENVIRONMENT, ROOT, assert_same_bits, cli, logged, weights_of
 
 RECIPE = ROOT / "examples/own_recipe.py"
@@ -27,6 +29,29 @@ def test_help_and_the_catalog_import_no_torch():
         check=True,
     )
     assert all(name in done.stdout for name in ("predict", "--workers", *CATALOG))
+
+
+def test_a_command_imports_only_what_it_needs_and_leaves_the_garbage_collector_on(tmp_path):
+    cli("train", RECIPE, "--run", tmp_path, "--until", "1 step")
+    script = (
+        "import gc, sys; from samplewise.cli.main import main; main(); print(gc.isenabled(), gc.get_freeze_count() > 0,"
+        " *{'torch._dynamo', 'torch.onnx', 'sympy', 'tyro', 'tensorboardX'} & {*sys.modules})"
+    )
+    command = [sys.executable, "-c", script, "eval", tmp_path]
+    assert subprocess.check_output(command, text=True, env=ENVIRONMENT).splitlines()[-1] == "True True"
+
+
+@pytest.mark.parametrize("name", ["image", "dpo"])
+def test_a_bfloat16_run_is_used_in_float32_where_bfloat16_would_be_emulated(name, tmp_path, monkeypatch):
+    (flags, inputs), run = tiny.make(name, tmp_path / "data"), tmp_path / "run"
+    cli("train", name, *flags, "--precision", "bf16", "--until", "2 steps", "--run", run)
+    narrow, wide = (cli("eval", run, "--precision", precision).out for precision in ("bf16", "fp32"))
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    assert cli("eval", run).out == narrow != wide
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    assert cli("eval", run).out == wide
+    monkeypatch.setattr(load_recipe(name), "predict", lambda run, _: print(run.settings.precision))
+    assert cli("predict", run, *inputs).out == "fp32\n"
 
 
 @pytest.mark.parametrize("name", CATALOG)

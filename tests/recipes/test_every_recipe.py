@@ -50,7 +50,7 @@ def test_train_kill_resume_eval_predict_and_export(name, tmp_path):
     metrics = json.loads(cli("eval", run, "--json").out)
     assert metrics and all(map(math.isfinite, metrics.values()))
     bounded = [each.removesuffix("_low") for each in metrics if each.endswith("_low")]
-    assert bounded or name == "gan"  # the distance between two samples is biased by their size
+    assert bounded
     assert all(metrics[f"{each}_low"] - 1e-6 <= metrics[each] <= metrics[f"{each}_high"] + 1e-6 for each in bounded)
     assert metrics == json.loads(cli("eval", whole, "--json").out)
 

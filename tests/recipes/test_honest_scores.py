@@ -13,9 +13,9 @@ import samplewise as sw
 from samplewise.recipes._shared.language.splits import SPLITS, Questions
 from samplewise.recipes._shared.splits import Pool
 from tests.formats import nanopore_files
-from tests.recipes import numbered
-from tests.recipes.tiny import basecaller, char_lm, flow, image, transformer, video, word_lm
-from tests.support import cli
+from tests.recipes import numbered, tiny
+from tests.recipes.tiny import basecaller, char_lm, flow, image, llm, transformer, video, word_lm
+from tests.support import cli, logged
 
 NO_TEST_IS_CUT = ("acoustic", "speech-speaker", "transcribe", "basecaller")
 
@@ -97,8 +97,23 @@ def test_changed_data_get_neither_the_old_model_nor_a_score_on_what_it_learned(r
     else:
         assert {*pool.keys[rows["test"]]} <= {*scored[0]} and not {*pool.keys[rows["train"]]} & {*scored[0]}
     bounded = [name.removesuffix("_low") for name in metrics if name.endswith("_low")]
-    assert bounded or recipe == "gan" or len(scored[0]) == 1
+    assert bounded or len(scored[0]) == 1
     assert all(metrics[f"{name}_low"] - 1e-6 <= metrics[name] <= metrics[f"{name}_high"] + 1e-6 for name in bounded)
+
+
+@pytest.mark.parametrize("recipe", ["llm", "dpo", "grpo"])
+def test_rows_that_are_all_alike_give_no_score_that_passes_for_a_held_out_one(recipe, tmp_path):
+    flags, _ = tiny.make(recipe, tmp_path / "data")
+    row = {"prompt": [{"role": "user", "content": "the cat says?"}], "chosen": "meow", "rejected": "moo"}
+    llm.write_rows(tmp_path / "alike.jsonl", [row | {"completion": "meow"}] * 20)
+    assert "without validation" in train(recipe, [*flags, "--data", "alike.jsonl"]).err
+    assert "validation" not in {line["split"] for line in logged("run")}
+    for split in ("validation", "test"):
+        refusal = cli("eval", "run", "--split", split, status=2)
+        assert not refusal.out and "too few different examples" in refusal.err
+    unasked, asked = (json.loads(cli("eval", "run", "--json", *split).out) for split in ([], ["--split", "train"]))
+    assert unasked == asked | {"split": "train"}
+    assert cli("eval", "run").out.split()[:2] == ["split", "train"]
 
 
 def test_other_initial_weights_never_get_the_old_model_back(tmp_path):

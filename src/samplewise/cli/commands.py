@@ -104,6 +104,7 @@ def _inherited(settings: Settings) -> dict[str, Any]:
 def evaluate(folder: Path, recipe_file: str | None, as_one_object: bool, flags: list[str]) -> int:
     recipe, saved = _open_run(folder, recipe_file, "eval", flags)
     run = _trained_run("eval", folder, recipe, saved, flags)
+    asked = run.settings
     with _guarding(run):
         for name in run.given.intersection(run.settings.outputs):
             # Only the leader writes, so to another worker its file would be a stranger's.
@@ -115,9 +116,13 @@ def evaluate(folder: Path, recipe_file: str | None, as_one_object: bool, flags: 
     names = (name + end for name in returned for end in ("", "_low", "_high"))
     metrics = {name: float(returned[name]) for name in names if name in returned}
     if run.workers.is_leader:
-        width = max(map(len, metrics), default=0)
-        table = "\n".join(f"{name:{width}}  {value:.6g}" for name, value in metrics.items())
-        print(json.dumps(as_json(metrics)) if as_one_object else table)
+        # A recipe that had to score another split says so in its settings, and that must go wherever the scores go.
+        is_other = isinstance(asked, StandardSettings) and run.settings.split != asked.split
+        split = {"split": run.settings.split} if is_other else {}
+        lines = split | {name: f"{value:.6g}" for name, value in metrics.items()}
+        width = max(map(len, lines), default=0)
+        table = "\n".join(f"{name:{width}}  {value}" for name, value in lines.items())
+        print(json.dumps(split | as_json(metrics)) if as_one_object else table)
     return 0
 
 
@@ -131,7 +136,7 @@ def predict(folder: Path, recipe_file: str | None, device: str | None, flags: li
         saved |= {"skip_bad": options.skip_bad, "encoding": options.encoding}
         if "raise_limits" in config.names_in(flags):
             saved["raise_limits"] = options.raise_limits
-    run = Run(recipe.Settings(**saved), folder, recipe=recipe)
+    run = Run(_portable(recipe.Settings(**saved)), folder, recipe=recipe)
     with _guarding(run, *map(Path, options.inputs), *config.paths_in(options, but=["out"])):
         if options.out is not None:  # the writers of a folder claim each of its files
             outputs.claim(options.out)
@@ -211,7 +216,14 @@ def _trained_run(command: str, folder: Path, recipe: ModuleType, saved: dict[str
     settings = config.parse_flags(recipe.Settings, saved, flags, f"samplewise {command} {folder}")
     _check_unchanged(recipe.Settings(**saved), settings, folder, "since the model was trained with them")
     trust.vouch_for(settings, given)
+    if command == "eval" and "precision" not in given:
+        settings = _portable(settings)
     return Run(settings, folder, recipe=recipe, given=given)
+
+
+def _portable(settings: Settings) -> Settings:
+    """A model that was trained in bfloat16 is used in float32 on a device that would only emulate it."""
+    return dataclasses.replace(settings, precision="auto") if settings.precision == "bf16" else settings
 
 
 def _saved_values(folder: Path, name: str, recipe: ModuleType) -> dict[str, Any]:

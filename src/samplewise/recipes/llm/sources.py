@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 import samplewise as sw
-from samplewise.formats.summary import counted, note, say_read
+from samplewise.formats.summary import counted, say_read
 from samplewise.integrations.huggingface import Encoded, Encoder
 from samplewise.recipes._shared.language.loading import longest_example, vocabulary_size
 from samplewise.recipes._shared.language.rows import cache_folder
-from samplewise.recipes._shared.language.splits import Rule, Source, nothing_to_score, sources_of
+from samplewise.recipes._shared.language.splits import Rule, Source, sources_of, turn_to_training_split
 from samplewise.recipes.llm.cache import TokenCache
 from samplewise.recipes.llm.examples import Reader, StoredReader
 from samplewise.recipes.llm.settings import Settings
@@ -67,17 +67,11 @@ class Corpus:
     def to_score(self) -> list[Part]:
         run, wanted = self._run, [(source, self._split_to_score(source)) for source in self._sources]
         [parts] = self._alike(wanted)
-        if (
-            not any(part.scored for part in parts)
-            and run.given.isdisjoint({"split", "data"})
-            and run.settings.test_share
-        ):
-            note(f"{run.folder} could hold no rows out, so this scores the rows that it was trained on")
-            [parts] = self._alike(wanted := [(source, "train") for source in self._sources])
+        if not any(part.scored for part in parts):
+            turn_to_training_split(run, self._sources)
+            return self.to_score()
         for (source, name), part in zip(wanted, parts, strict=True):
             _describe(source, {name: part})
-        if not any(part.scored for part in parts):
-            raise nothing_to_score(run)
         return [part for part in parts if part.scored]
 
     def batches(

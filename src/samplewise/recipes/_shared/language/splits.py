@@ -1,6 +1,7 @@
 """Which rows are held out, and the splits of data that fit in memory."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -40,7 +41,7 @@ class Questions(NamedTuple):
         except sw.UserError:
             if column:
                 raise
-            note(f"{source} has too few different rows to hold any out, so all are trained on")
+            note(f"{source} has too few different rows to hold any out, so all are trained on, without validation")
             return sw.HoldOut.cut(self.keys).fact
 
     def places(self, rule: Rule) -> np.ndarray:
@@ -101,8 +102,15 @@ def sources_of(run: sw.Run[Any]) -> list[Source]:
     return sources
 
 
-def nothing_to_score(run: sw.Run[Any]) -> sw.UserError:
-    return sw.UserError(f"{run.folder} has no {run.settings.split} split to score; give --data another file")
+def turn_to_training_split(run: sw.Run[Any], sources: Sequence[Source]) -> None:
+    """Refuse an empty split, unless none was asked for and the run could hold nothing out."""
+    settings, split = run.settings, run.settings.split
+    share = {"validation": settings.validation_share, "test": settings.test_share}.get(split)
+    why = f"its --{split}-share was 0" if share == 0 else "its data have too few different examples to hold any out"
+    if not share or not run.given.isdisjoint({"split", "data"}) or any(each.has_own("validation") for each in sources):
+        raise sw.UserError(f"{run.folder} has no {split} split, since {why}; give --data a file to score")
+    note(f"{run.folder} has no {split} split, since {why}. These are scores on its TRAINING data")
+    run.settings = replace(settings, split="train")
 
 
 class _Read(NamedTuple, Generic[Item]):
@@ -135,7 +143,8 @@ class Table(Generic[Item]):
         """Return the items, and the group of each."""
         scored = [each for source in self._sources for each in self._scored(source)]
         if not scored:
-            raise nothing_to_score(self._run)
+            turn_to_training_split(self._run, self._sources)
+            return self.to_score()
         return [item for item, _ in scored], [group for _, group in scored]
 
     def _scored(self, source: Source) -> list[tuple[Item, str]]:
