@@ -79,7 +79,13 @@ JOBS = {
     "llm": Job("gsm8k", 4, "--batch 4 --model distilbert/distilgpt2 --lora 16", "Question: --length {tens}"),
     "forecast": Job("modis_ndvi", 40, "--batch 8 --channels 16 16 --steps-in 8 --crop-size 20", "--out {out}"),
     "video": Job("arid_actions", 60, "--batch 16 --features motion --channels 16 32 64", "{inputs} --out {out}.csv"),
-    "group-activity": Job("collective_activity", 100, "--batch 32 --width 24 --frames 10", "{inputs} --out {out}"),
+    "group-activity": Job(
+        "collective_activity",
+        100,
+        "--batch 32 --width 24 --frames 10",
+        "{inputs} --out {out}",
+        newer="--model recurrent",
+    ),
 }
 RATE = "train, examples/s"
 COLUMNS = {

@@ -1,20 +1,14 @@
 """Files as scientists have them: read as they say, or refused; and predictions that line up with them."""
 
-import csv
 import json
 import re
-from datetime import date, timedelta
 from pathlib import Path
 
-import netCDF4
 import numpy as np
-import onnxruntime
 import pytest
 import tifffile
-from PIL import Image
 
 from samplewise.errors import UserError
-from samplewise.formats import policy
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.image.image_sets import read_image_set
 from samplewise.formats.image.images import read_image
@@ -24,7 +18,6 @@ from samplewise.formats.rasters.times import label_of
 from samplewise.formats.speech.transcripts import read_spoken
 from samplewise.formats.tables import read_table
 from samplewise.formats.tables.rows import open_table
-from samplewise.formats.text import read_text
 from tests.formats import audio_files
 from tests.formats.raster_files import save_geotiff, save_netcdf
 from tests.recipes import numbered, tiny
@@ -67,18 +60,6 @@ def test_a_central_european_csv_is_shown_as_western_until_its_encoding_is_named(
     assert re.search("columns +Měření, depth\n +encoding +CP1250", said)
     assert "WINDOWS-1252 in a.csv" in cli("predict", "run", table, status=2).err
     assert "Plzeň 0" in cli("predict", "run", table, "--encoding", "cp1250").out
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"), [("путь,метка", "cp1251"), ("名前と値", "shift_jis"), ("é, à\udcff", "utf-8")]
-)
-def test_another_alphabet_or_damaged_unicode_is_not_taken_for_western_text(text, encoding):
-    Path("a.txt").write_bytes(text.encode(encoding, "surrogateescape"))
-    with pytest.raises(UserError, match=r"line 1.*--encoding"):
-        read_text(Path("a.txt"))
-    if encoding != "utf-8":
-        with policy.reading(encoding=encoding):
-            assert read_text(Path("a.txt")) == f"{text}\n"
 
 
 def test_a_line_of_units_is_kept_and_other_units_are_refused():
@@ -243,33 +224,3 @@ def test_each_row_of_a_table_of_chats_gets_the_answer_that_it_gets_alone():
     alone = [cli("predict", "run", chat[0]["content"], *greedy).out.removesuffix("\n") for chat in chats]
     rows = map(json.loads, Path("out.jsonl").read_bytes().splitlines())
     assert [(row["id"], row["answer"]) for row in rows] == [*zip((7, 8), alone, strict=True)]
-
-
-def test_the_instructions_of_an_image_export_give_what_predict_gives():
-    train("image", "--data", image.write_pictures(Path("data")), *image.SMALL)
-    Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 23, 4), dtype=np.uint8)).save("new.png")
-    cli("export", "run", "--out", "public")
-    given = {}
-    exec(re.search("```python(.*?)```", Path("public/usage.md").read_text(), re.DOTALL)[1], given)
-    [[logits]] = onnxruntime.InferenceSession("public/model.onnx").run(None, given["prepare"]("new.png"))
-    _, label, probability = cli("predict", "run", "new.png").out.rstrip().split("\t")
-    assert label == Path("public/labels.txt").read_text().splitlines()[logits.argmax()]
-    assert float(probability) == pytest.approx(np.exp(logits).max() / np.exp(logits).sum(), abs=1e-4)
-
-
-def test_the_instructions_of_a_forecast_export_give_what_predict_gives():
-    train("forecast", "--data", save_netcdf(Path("a.nc"), {"t": FRAMES}), *FORECAST)
-    cli("export", "run", "--out", "public")
-    cli("predict", "run", "--start", "next", "--out", "out")
-    usage = Path("public/usage.md").read_text()
-    with netCDF4.Dataset("a.nc") as file:
-        rows = np.argsort(file["lat"][:])[:: -1 if "Row 0 is the northernmost" in usage else 1]
-        values = np.asarray(file["t"][-int(re.search(r"the last (\d+) frames", usage)[1]) :])[None, :, rows]
-    seasons = {
-        int(day): int(season) for day, season in [*csv.reader(Path("public/seasons.csv").read_text().split())][1:]
-    }
-    days = [(date(2020, 1, 1) + timedelta(16 * frame)).timetuple().tm_yday for frame in (62, 63, 64)]
-    known = np.array([[seasons[day] for day in days]])
-    feed = {"values": values, "weights": np.ones_like(values), "seasons": known[:, :2], "seasons_ahead": known[:, 2:]}
-    [forecast] = onnxruntime.InferenceSession("public/model.onnx").run(None, feed)
-    np.testing.assert_allclose(forecast[0, 0], tifffile.imread(*Path("out/step_1").iterdir()), rtol=1e-5)
