@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 
+from samplewise.errors import require
 from samplewise.integrations.huggingface.lean.adapters import lean_lora, lean_tokens
 from samplewise.integrations.huggingface.lean.modules import Forward, Repeats, changed, is_checkpointed
 from samplewise.integrations.huggingface.lean.norms import is_rms_norm, lean_norm
@@ -19,9 +21,15 @@ class LeanLayers:
     """The layers of a model that may have a stand-in, if their state at the time allows one."""
 
     def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
-        modules, kinds = list(modules), {}
+        modules = list(modules)
+        kinds: dict[type, Callable[[Any], Forward | None]] = {
+            require("transformers.activations", extra="huggingface").NewGELUActivation: _lean_gelu
+        }
         if peft := sys.modules.get("peft"):
-            kinds = {peft.tuners.lora.Linear: lean_lora, peft.tuners.trainable_tokens.TrainableTokensLayer: lean_tokens}
+            kinds |= {
+                peft.tuners.lora.Linear: lean_lora,
+                peft.tuners.trainable_tokens.TrainableTokensLayer: lean_tokens,
+            }
         self.repeats = Repeats(modules)
         self._makers: dict[nn.Module, Callable[[Any], Forward | None]] = {
             module: kinds.get(type(module), lean_norm)
@@ -54,6 +62,11 @@ class LeanLayers:
         return changed(
             [(layer, "forward", partial(_either, lean, layer, in_both_passes)) for layer, lean in made.items() if lean]
         )
+
+
+def _lean_gelu(_: nn.Module) -> Forward:
+    """GPT-2's is written out as eight operations."""
+    return partial(F.gelu, approximate="tanh")
 
 
 def _either(lean: Forward, layer: nn.Module, in_both_passes: bool, /, *arguments: Any, **options: Any) -> Any:
