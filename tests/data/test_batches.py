@@ -43,6 +43,23 @@ def test_every_kind_of_data_gives_the_same_batches(tmp_path):
     assert batch["name"] == ["a", "b", "c"]
 
 
+@pytest.mark.parametrize("micro_size", [None, 1, 4])
+def test_get_batch_can_draw_what_each_example_alone_would(micro_size):
+    class Single:
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return np.random.randint(10**9)
+
+    class Whole(Single):
+        def get_batch(self, indices, seeds):
+            return torch.tensor([np.random.RandomState(seed).randint(10**9) for seed in seeds])
+
+    drawn = flat(seen_by(sw.Batches(Whole(), 10, micro_size), "2 epochs"))
+    assert drawn == flat(seen_by(sw.Batches(Single(), 10), "2 epochs")) and len(set(drawn)) == 40
+
+
 LENGTHS = np.random.RandomState(0).randint(1, 100, 500)
 
 

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Set
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import chain, count, islice, pairwise
 from typing import Any, Literal
 
@@ -36,8 +36,9 @@ class Batches(Source):
 
     `data` is a tensor or an array (a memory map too), a tuple or dict of them, a map-style data set, `Shards`,
     `Tokens`, a `mix`, or any iterable of examples. A data set with a method `get_batch(indices)` is asked for a whole
-    micro-batch at once. `collate` makes a micro-batch from a list of examples, and `loaders` processes load ahead of
-    the step. `size` may be a function of the clock, and with `drop_last` no training batch is shorter.
+    micro-batch at once, and `get_batch(indices, seeds)` also gets a seed for each example. `collate` makes a
+    micro-batch from a list of examples, and `loaders` processes load ahead of the step. `size` may be a function of
+    the clock, and with `drop_last` no training batch is shorter.
 
     With `lengths`, similar lengths train together. It is one number per example, the name of a column, or a function
     of an example. `total_length` may then replace `size`: it bounds a batch's examples times its longest length.
@@ -117,7 +118,7 @@ class Batches(Source):
         plan = self._plan(limit, draw)
         batches = self._kept(plan.planned(0, limit), limit)
         while True:
-            with seeds.preserved():
+            with nullcontext() if isinstance(self._examples, Columns) else seeds.preserved():  # tensors draw nothing
                 if (planned := next(batches, None)) is None:
                     return
                 _, batch = self._examples.fetch(planned.members, draw)

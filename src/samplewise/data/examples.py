@@ -1,5 +1,6 @@
 """Fetching the examples of one micro-batch from tensors or a map-style data set."""
 
+import inspect
 import math
 import os
 import sys
@@ -100,7 +101,10 @@ class Examples:
         if hasattr(self.data, "get_batch"):
             with self._generators.preserved():
                 draw.reseed(seeds.Purpose.COLLATE, numbers[0], self._generators)
-                return len(numbers), self.data.get_batch(indices)
+                if not self._takes_seeds:
+                    return len(numbers), self.data.get_batch(indices)
+                own = [seeds.derive(draw.seed, seeds.Purpose.EXAMPLE, draw.epoch, number) for number in numbers]
+                return len(numbers), self.data.get_batch(indices, seeds=own)
         examples = self.read_together(numbers) or self.take(numbers, draw)
         return self._collator(examples, numbers, seeds.derive(draw.seed, seeds.Purpose.COLLATE, draw.epoch, numbers[0]))
 
@@ -120,6 +124,15 @@ class Examples:
         if is_table and self.data.format["type"] in (None, "numpy", "torch"):
             return list(self.data.__getitems__(numbers))
         return None
+
+    @cached_property
+    def _takes_seeds(self) -> bool:
+        """Seeding three generators costs more than a small example does. With its seed, a data set seeds only one."""
+        try:
+            parameter = inspect.signature(self.data.get_batch).parameters.get("seeds")
+        except ValueError:  # compiled code may have no signature
+            return False
+        return parameter is not None and parameter.default is parameter.empty
 
     @cached_property
     def _generators(self) -> OwnGenerators:
