@@ -8,6 +8,7 @@ import pytest
 from samplewise.errors import UserError
 from samplewise.formats import policy
 from samplewise.formats.rasters import Reading, read_series
+from samplewise.formats.rasters.bands import Band, read_bands
 from samplewise.formats.rasters.dates import date_in_name, following, without_gaps
 from tests.formats.raster_files import save_geotiff
 from tests.support import shared
@@ -121,6 +122,17 @@ def test_bad_frames_are_listed_together_or_count_as_missing(folder, capsys):
     assert "left out 3 of 6 frames" in capsys.readouterr().err
     assert np.isnan(series.frames[[0, 3, 4], 0]).all() and not series.frames[[0, 3, 4], 1].any()
     np.testing.assert_allclose(series.frames[[1, 2, 5], 0], STACK[[1, 2, 5]] * 1e-4)
+
+
+def test_files_that_are_placed_alike_share_one_grid_unless_a_side_file_moves_one(folder):
+    files = sorted(folder.glob("ndvi/*"))
+    grids = [frame.raster().grid for frame in read_bands([*map(Band, files)])]
+    assert all(grid is grids[0] for grid in grids) and grids[0].crs.to_epsg() == 32613
+    Path(f"{files[3]}.aux.xml").write_text(
+        "<PAMDataset><GeoTransform>0, 250, 0, 0, 0, -250</GeoTransform></PAMDataset>"
+    )
+    with pytest.raises(UserError, match=r"A2021001.* lies elsewhere"):
+        read_series(folder)
 
 
 def test_a_gap_is_named_or_filled(folder):

@@ -14,7 +14,9 @@ from samplewise.errors import UserError
 from samplewise.formats import limits
 from samplewise.formats.rasters import gdal
 from samplewise.formats.rasters.dates import TIME_NAMES, split_date
+from samplewise.formats.rasters.grid import Grid
 from samplewise.formats.rasters.layers import Frame, Raster
+from samplewise.formats.rasters.places import Places
 from samplewise.formats.rasters.times import Time, from_cf
 
 _BYTES_AT_ONCE = 1 << 24
@@ -45,6 +47,7 @@ def list_bands(path: Path) -> list[Band]:
 
 def read_bands(bands: Sequence[Band]) -> Iterator[Frame]:
     """Yield a frame for each band. Neighbours in one file are read together, since they often share its blocks."""
+    places = Places()
     for (path, variable), neighbours in groupby(bands, key=lambda band: (band.path, band.variable)):
         waiting = list(neighbours)
         while waiting:
@@ -52,18 +55,18 @@ def read_bands(bands: Sequence[Band]) -> Iterator[Frame]:
             try:
                 if waiting[0].problem is not None:
                     raise waiting[0].problem
-                with gdal.opened(path, variable) as dataset:
-                    rasters = _read_some(dataset, path, [band.number for band in waiting])
+                with places.opened(path, variable) as (dataset, grid):
+                    rasters = _read_some(dataset, grid, path, [band.number for band in waiting])
             except UserError as error:
                 rasters = [error] * len(waiting)
             yield from (Frame(str(waiting[index]), rasters[index]) for index in range(len(rasters)))
             del waiting[: len(rasters)]
 
 
-def _read_some(dataset: Any, path: Path, numbers: list[int]) -> list[Raster]:
+def _read_some(dataset: Any, grid: Grid, path: Path, numbers: list[int]) -> list[Raster]:
     limits.check_pixels(path, max(math.prod(dataset.shape), math.prod(dataset.block_shapes[0])))
     numbers = numbers[: max(1, _BYTES_AT_ONCE // (8 * math.prod(dataset.shape)))]
-    stack, grid, alpha = dataset.read(numbers), gdal.grid_of(dataset), _alpha_band(dataset)
+    stack, alpha = dataset.read(numbers), _alpha_band(dataset)
     # GDAL takes an alpha band for a mask only in pictures, but gdalwarp adds one to any type.
     hidden = None if alpha is None else dataset.read(alpha) == 0
     if hidden is None and "per_dataset" in (flag.name for flag in dataset.mask_flag_enums[0]):

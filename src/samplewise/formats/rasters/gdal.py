@@ -2,10 +2,11 @@
 
 import logging
 import math
+import os
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ GEOTIFF_SUFFIXES = {".tif", ".tiff"}
 NETCDF_SUFFIXES = {".nc", ".nc4"}
 SUFFIXES = GEOTIFF_SUFFIXES | NETCDF_SUFFIXES
 
+_OPTIONS = {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE", "GDAL_MAX_BAND_COUNT": 65536}
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _NETCDF_STARTS = (b"CDF", b"\x89HDF")
 # GDAL opens these side files with any driver, and a VRT in their place could name other files or hosts.
@@ -30,6 +32,13 @@ _LOSS = re.compile("IO error|Sanity check|Limiting number of bands")
 
 def is_netcdf(path: Path) -> bool:
     return path.suffix.lower() in NETCDF_SUFFIXES
+
+
+def environment() -> AbstractContextManager[Any]:
+    """Set GDAL's options. That takes as long as opening a small file, so enter this once around many files."""
+    rasterio = require("rasterio", extra="video")
+    is_set = rasterio.env.hasenv() and _OPTIONS.items() <= rasterio.env.getenv().items()
+    return nullcontext() if is_set else rasterio.Env(**_OPTIONS)
 
 
 @contextmanager
@@ -46,7 +55,7 @@ def opened(path: Path, variable: str | None = None, *, placed: bool = True) -> I
             raise misnamed(path, kind, "convert it with gdal_translate") or ValueError("it does not begin as one")
         _check_side_files(path)
         with (
-            rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE", GDAL_MAX_BAND_COUNT=65536),
+            environment(),
             _losses_as_errors(),
             warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning),
             rasterio.open(name, driver=driver, **options) as dataset,
@@ -87,12 +96,23 @@ def _starts_with(path: Path, starts: tuple[bytes, ...]) -> bool:
         return file.read(16).startswith(starts)
 
 
+def has_side_file(path: Path) -> bool:
+    """Say whether a file lies beside this one that GDAL would believe before it, as to its place."""
+    return any(_side_files(path, ".aux.xml") + _side_files(path, ".aux"))
+
+
+def _side_files(path: Path, suffix: str) -> list[Path]:
+    names = (
+        stem + end for stem in (str(path), str(path).removesuffix(path.suffix)) for end in (suffix, suffix.upper())
+    )
+    return [Path(name) for name in names if os.access(name, os.F_OK)]
+
+
 def _check_side_files(path: Path) -> None:
     for suffix, starts in _SIDE_FILE_STARTS.items():
-        for stem in (path.name, path.stem):
-            for side in (path.with_name(stem + suffix), path.with_name(stem + suffix.upper())):
-                if side.exists() and not (side.is_file() and _starts_with(side, starts)):
-                    raise UserError(f"{side} is not a {suffix} file as GDAL writes it for {path.name}; remove it")
+        for side in _side_files(path, suffix):
+            if not (side.is_file() and _starts_with(side, starts)):
+                raise UserError(f"{side} is not a {suffix} file as GDAL writes it for {path.name}; remove it")
 
 
 @contextmanager

@@ -25,6 +25,8 @@ class Grid(NamedTuple):
                 return False
         if not (self.transform and other.transform):
             return _ties(self) == _ties(other) or not (self.control_points and other.control_points)
+        if self.transform == other.transform:
+            return True
         height, width = shape
         corners = np.array([[0, width, 0, width], [0, 0, height, height], [1, 1, 1, 1]])
         first, second = (np.reshape(grid.transform, (2, 3)) for grid in (self, other))

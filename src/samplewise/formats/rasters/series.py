@@ -4,7 +4,7 @@ import errno
 import math
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import date
 from itertools import chain, islice, permutations, repeat
@@ -53,7 +53,8 @@ class Series:
 def read_series(source: Path, reading: Reading | None = None) -> Series:
     """Decode the series once, into a temporary file that is gone when the process ends."""
     try:
-        return _decode(source, reading or Reading())
+        with ExitStack() as stack:
+            return _decode(source, reading or Reading(), stack)
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise
@@ -62,10 +63,10 @@ def read_series(source: Path, reading: Reading | None = None) -> Series:
         ) from error
 
 
-def _decode(source: Path, reading: Reading) -> Series:
+def _decode(source: Path, reading: Reading, stack: ExitStack) -> Series:
     bad = BadItems("frames")
     files = paths.files_under(source) if paths.existing(source).is_dir() else [source]
-    layers = _find_layers(source, files, reading, bad)
+    layers = _find_layers(source, files, reading, bad, stack)
     if (reading.quality_weights or reading.quality_bits) and layers.quality_role != "codes":
         flag = "--quality-bits" if reading.quality_bits else "--quality-weights"
         raise UserError(f"{source} has no quality codes for {flag}; name them with --quality-layer")
@@ -114,8 +115,9 @@ def _decode(source: Path, reading: Reading) -> Series:
     )
 
 
-def _find_layers(source: Path, files: list[Path], reading: Reading, bad: BadItems) -> Layers:
+def _find_layers(source: Path, files: list[Path], reading: Reading, bad: BadItems, stack: ExitStack) -> Layers:
     if tiffs := [file for file in files if file.suffix.lower() in gdal.GEOTIFF_SUFFIXES]:
+        stack.enter_context(gdal.environment())
         return file_layers(source, tiffs, reading, bad)
     archives, arrays = (
         [file for file in files if file.suffix.lower() == suffix and source in (file, file.parent)]
@@ -126,6 +128,7 @@ def _find_layers(source: Path, files: list[Path], reading: Reading, bad: BadItem
     if archives or arrays:
         return stack_layers(source, archives or arrays, reading)
     if cubes := [file for file in files if gdal.is_netcdf(file)]:
+        stack.enter_context(gdal.environment())
         return file_layers(source, cubes, reading, bad)
     cure = f"give {EXPECTED}. gdal_translate converts other rasters"
     named = (misnamed(file, "a series", cure) for file in files[:20])
