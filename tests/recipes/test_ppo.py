@@ -140,6 +140,27 @@ def test_the_loss_is_the_clipped_surrogate_with_value_and_entropy_terms(ratio, a
     assert loss.item() == pytest.approx(-surrogate + 0.5 * 3**2 - 0.1 * np.log(2), abs=1e-5)
 
 
+@pytest.mark.parametrize("choices", [[3], [2, 5, 1], [0, 0]])
+def test_the_policy_draws_and_judges_as_torchs_distributions_do(choices):
+    torch.manual_seed(0)
+    agent, seen = Agent(4, choices, [8]).requires_grad_(False), torch.randn(50, 4)
+    for parameter in agent.parameters():
+        parameter.normal_()
+    outputs = agent.actor(seen)
+    if all(choices):
+        logits = outputs.view(50, len(choices), -1).masked_fill(agent.head.padding, -np.inf)
+        expected = torch.distributions.Categorical(logits=logits)
+    else:
+        expected = torch.distributions.Normal(outputs, agent.head.log_deviation.exp())
+    with torch.random.fork_rng():
+        actions = torch.from_numpy(agent.frozen(explores=True)(seen.numpy()))
+    torch.testing.assert_close(actions, expected.sample())
+    torch.testing.assert_close(
+        agent.judge(seen, actions), (expected.log_prob(actions).sum(1), expected.entropy().sum(1))
+    )
+    torch.testing.assert_close(torch.from_numpy(agent.frozen()(seen.numpy())), agent(seen))
+
+
 def test_a_running_scale_is_that_of_all_its_rows():
     rows, scale = 100 + 5 * torch.randn(50, 2, generator=torch.Generator().manual_seed(0)), RunningScale(2)
     for part in rows.split([1, 30, 19]):

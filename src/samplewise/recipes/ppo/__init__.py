@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 import samplewise as sw
 from samplewise.compat import cntk
@@ -26,7 +27,6 @@ from samplewise.recipes.ppo.model import Agent, build_model
 from samplewise.recipes.ppo.playing import (
     TEST_SEED,
     VALIDATION_SEED,
-    act,
     action_names,
     blind_return,
     read_observations,
@@ -103,7 +103,7 @@ def train(run: sw.Run[Settings]) -> None:
 @torch.no_grad()
 def experience(settings: Settings, agent: Agent, rollout: Rollout) -> tuple[Tensor, ...]:
     """Return the columns that `objective` takes, with a row per transition, and update the agent's scales."""
-    log_probabilities = agent.policy(rollout.observation).log_prob(rollout.action)
+    log_probabilities, _ = agent.judge(agent.standardized(rollout.observation), rollout.action)
     values, next_values = agent.value(rollout.observation), agent.value(rollout.next_observation)
     advantages = estimate_advantages(rollout, values, next_values, settings.discount, settings.gae_lambda)
     returns = values + advantages
@@ -111,7 +111,9 @@ def experience(settings: Settings, agent: Agent, rollout: Rollout) -> tuple[Tens
     advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
     agent.observation_scale.update(rollout.observation.flatten(0, 1))
     agent.return_scale.update(returns.flatten())
-    columns = rollout.observation, rollout.action, log_probabilities, advantages, returns
+    # The networks learn in the new scales, which hold for all the passes.
+    returns = (returns - agent.return_scale.mean) / agent.return_scale.deviation()
+    columns = agent.standardized(rollout.observation), rollout.action, log_probabilities, advantages, returns
     return tuple(column.flatten(0, 1) for column in columns)
 
 
@@ -127,28 +129,26 @@ def estimate_advantages(
     would have gone on, and the value of its last observation stands in for the rewards that were cut off.
     """
     advantages = rollout.reward + discount * next_values * ~rollout.terminated - values
-    goes_on = ~(rollout.terminated | rollout.truncated)
+    decays = discount * gae_lambda * ~(rollout.terminated | rollout.truncated)
     for time in reversed(range(len(advantages) - 1)):
-        advantages[time] += discount * gae_lambda * goes_on[time] * advantages[time + 1]
+        advantages[time].addcmul_(decays[time], advantages[time + 1])
     return advantages
 
 
 def objective(settings: Settings, agent: Agent, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
     observations, actions, old_log_probabilities, advantages, returns = batch
-    policy = agent.policy(observations)
-    log_ratio = policy.log_prob(actions) - old_log_probabilities
+    log_probabilities, entropy = agent.judge(observations, actions)
+    log_ratio = log_probabilities - old_log_probabilities
     ratio = log_ratio.exp()
-    surrogate = torch.minimum(
-        ratio * advantages, ratio.clamp(1 - settings.clip_range, 1 + settings.clip_range) * advantages
-    )
-    value_loss = ((agent.value(observations) - returns) / agent.return_scale.deviation()).square()
-    entropy = policy.entropy()
+    clipped = ratio.clamp(1 - settings.clip_range, 1 + settings.clip_range)
+    surrogate = torch.minimum(ratio * advantages, clipped * advantages)
+    value_loss = F.mse_loss(agent.critic(observations).float().squeeze(-1), returns, reduction="none")
     return {
-        "loss": -surrogate + settings.value_weight * value_loss - settings.entropy_weight * entropy,
+        "loss": settings.value_weight * value_loss - surrogate - settings.entropy_weight * entropy,
         "value_loss": value_loss,
         "entropy": entropy,
-        "kl": ratio - 1 - log_ratio,
-        "clipped": (ratio - 1).abs() > settings.clip_range,
+        "kl": ratio.detach() - 1 - log_ratio.detach(),
+        "clipped": clipped != ratio,
     }
 
 
@@ -166,21 +166,21 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
 
 def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     with closing(open_environment(run, options.env)) as environment:
-        agent = run.load(build_model(run))
+        act = run.load(build_model(run)).frozen()
         if options.inputs:
             files = paths.expand(options.inputs, {".npy"}, "arrays of observations")
-            actions = [action for rows in read_observations(files, environment) for action in act(agent, rows)]
+            actions = [action for rows in read_observations(files, environment) for action in act(rows)]
             native = (list(np.ravel(environment.native(action))) for action in actions)
             write_table(options.out, action_names(environment), native, header=options.out is not None)
         elif not options.is_film:
-            names, *rows = transcript(agent, environment, options)
+            names, *rows = transcript(act, environment, options)
             if options.out is not None:
                 write_table(options.out, names, rows)
         elif "rgb_array" not in environment.inner.metadata.get("render_modes", ()):
             raise sw.UserError(f"{environment.name} has no render mode 'rgb_array' to film; end --out in .csv")
         else:
             with closing(open_environment(run, options.env, render_mode="rgb_array")) as filmed:
-                write_film(agent, filmed, options)
+                write_film(act, filmed, options)
 
 
 def export(run: sw.Run[Settings]) -> sw.Export:

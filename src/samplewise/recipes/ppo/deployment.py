@@ -20,7 +20,7 @@ class Policy(nn.Module):
         else:
             self.low, self.high, self.at_minus_one, self.at_one = (
                 torch.tensor(np.ravel(values), dtype=torch.float32)
-                for values in (space.low, space.high, *environment.action_range())
+                for values in (space.low, space.high, *environment.action_range)
             )
             self.is_whole = space.dtype.kind != "f"
 

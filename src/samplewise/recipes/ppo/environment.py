@@ -1,6 +1,7 @@
 """A Gymnasium environment as the agent sees it: flat observations, flat actions, and an episode to replay."""
 
 import math
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ class Environment:
         self.inner = _make(name, episode_limit, options)
         self.choices = self._count_choices()
         """For each part of an action, its number of choices, or 0 if it is continuous."""
+        self._observation_space = self.inner.observation_space  # which Gymnasium looks up through all the wrappers
         try:
             self.observation_size = int(self._spaces.flatdim(self.inner.observation_space))
         except (ValueError, NotImplementedError) as error:
@@ -47,7 +49,7 @@ class Environment:
 
     def step(self, action: np.ndarray) -> Transition:
         seen, reward, terminated, truncated, _ = self.inner.step(self.native(action))
-        reward = float(np.asarray(reward).item())
+        reward = float(reward if isinstance(reward, float) else np.asarray(reward).item())
         self.actions.append(action)
         if not math.isfinite(reward):
             raise self._not_finite("a reward")
@@ -76,15 +78,17 @@ class Environment:
             return int(action[0] + space.start)
         action = action.reshape(space.shape)
         if isinstance(space, spaces.Box):
-            low, high = self.action_range()
-            action = np.clip(low / 2 * (1 - action) + high / 2 * (1 + action), space.low, space.high)
+            low, high = self.action_range
+            action = low / 2 * (1 - action) + high / 2 * (1 + action)
+            action = np.minimum(np.maximum(action, space.low), space.high)
             action = action if space.dtype.kind == "f" else action.round()
         elif isinstance(space, spaces.MultiDiscrete):
             action = action + space.start
         return np.array(action, dtype=space.dtype)
 
+    @cached_property
     def action_range(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the continuous actions that the agent's -1 and 1 stand for."""
+        """The continuous actions that the agent's -1 and 1 stand for."""
         space = self.inner.action_space
         bounded = space.bounded_below & space.bounded_above
         return np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
@@ -106,13 +110,13 @@ class Environment:
         )
 
     def _flattened(self, seen: Any) -> np.ndarray:
-        observation = np.array(self._spaces.flatten(self.inner.observation_space, seen), dtype=np.float32)
+        observation = np.array(self._spaces.flatten(self._observation_space, seen), dtype=np.float32)
         if observation.size != self.observation_size:
             raise sw.UserError(
                 f"{self.name} gave an observation of {observation.size} numbers, and its space has "
                 f"{self.observation_size}; fix the environment's observation_space"
             )
-        if not np.isfinite(observation).all():
+        if np.count_nonzero(np.isfinite(observation)) < observation.size:
             raise self._not_finite("an observation")
         return observation
 

@@ -6,14 +6,13 @@ from statistics import fmean, pstdev
 from typing import Any
 
 import numpy as np
-import torch
 
 import samplewise as sw
 from samplewise.errors import require
 from samplewise.formats.arrays import read_npy
 from samplewise.formats.bad_items import BadItems
 from samplewise.recipes.ppo.environment import Environment, Transition
-from samplewise.recipes.ppo.model import Agent
+from samplewise.recipes.ppo.model import Act, Agent
 from samplewise.recipes.ppo.settings import PredictOptions, Settings
 
 TEST_SEED = 0
@@ -45,19 +44,19 @@ def score(
     bounded: bool = False,
 ) -> dict[str, float]:
     """Play episodes with consecutive seeds, which the workers take in turn."""
-    outcomes = []
+    act, outcomes = agent.frozen(), []
     for seed in range(first_seed + run.workers.rank, first_seed + episodes, run.workers.count):
         environment.reset(seed)
-        length = sum(1 for _ in play_out(agent, environment))
+        length = sum(1 for _ in play_out(act, environment))
         outcomes.append((environment.total_reward, length))
     returns, lengths = zip(*(outcome for share in run.workers.gather(outcomes) for outcome in share), strict=True)
     interval = sw.interval("return", returns) if bounded else {}
     return {"return": fmean(returns), **interval, "return_deviation": pstdev(returns), "length": fmean(lengths)}
 
 
-def play_out(agent: Agent, environment: Environment) -> Iterator[Transition]:
+def play_out(act: Act, environment: Environment) -> Iterator[Transition]:
     while not environment.is_over:
-        yield environment.step(act(agent, environment.observation))
+        yield environment.step(act(environment.observation[None])[0])
 
 
 def _episodes(environment: Environment, options: PredictOptions) -> Iterator[int]:
@@ -68,11 +67,11 @@ def _episodes(environment: Environment, options: PredictOptions) -> Iterator[int
         print(f"seed {seed}\treturn {environment.total_reward:.6g}\tlength {len(environment.actions)}")
 
 
-def transcript(agent: Agent, environment: Environment, options: PredictOptions) -> Iterator[list[Any]]:
+def transcript(act: Act, environment: Environment, options: PredictOptions) -> Iterator[list[Any]]:
     observation_names = [f"observation{index}" for index in range(environment.observation_size)]
     yield ["seed", "time", *observation_names, *action_names(environment), "reward", "terminated", "truncated"]
     for seed in _episodes(environment, options):
-        for time, (observation, action, reward, _, *endings) in enumerate(play_out(agent, environment)):
+        for time, (observation, action, reward, _, *endings) in enumerate(play_out(act, environment)):
             yield [seed, time, *observation, *np.ravel(environment.native(action)), reward, *map(int, endings)]
 
 
@@ -80,14 +79,14 @@ def action_names(environment: Environment) -> list[str]:
     return [f"action{index}" for index in range(len(environment.choices))]
 
 
-def write_film(agent: Agent, environment: Environment, options: PredictOptions) -> None:
+def write_film(act: Act, environment: Environment, options: PredictOptions) -> None:
     assert options.out is not None
     pillow, gymnasium = require("PIL.Image", extra="image"), require("gymnasium", extra="control")
     frames = []
     try:
         for _ in _episodes(environment, options):
             frames.append(pillow.fromarray(environment.inner.render()).quantize())
-            frames += [pillow.fromarray(environment.inner.render()).quantize() for _ in play_out(agent, environment)]
+            frames += [pillow.fromarray(environment.inner.render()).quantize() for _ in play_out(act, environment)]
     except gymnasium.error.DependencyNotInstalled as error:
         raise sw.UserError(f"{environment.name} cannot be filmed: {error}") from error
     options.out.parent.mkdir(parents=True, exist_ok=True)
@@ -123,9 +122,3 @@ def _box_shape(environment: Environment) -> tuple[int, ...] | None:
     """Return the shape of a native observation, if flattening it only changes its shape."""
     space = environment.inner.observation_space
     return space.shape if isinstance(space, require("gymnasium", extra="control").spaces.Box) else None
-
-
-@torch.no_grad()
-def act(agent: Agent, observations: np.ndarray) -> np.ndarray:
-    actions: torch.Tensor = agent(torch.from_numpy(observations).to(agent.return_scale.mean.device))
-    return actions.cpu().numpy()

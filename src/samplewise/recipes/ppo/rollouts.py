@@ -47,7 +47,7 @@ class Players:
         """Return the next rollout, and the metrics of the episodes that ended in it."""
         run, settings = self._run, self._run.settings
         tracks: dict[int, list[Transition]] = {number: [] for number in self._own}
-        ended = []
+        act, ended = agent.frozen(explores=True), []
         # Other workers' rows stay zero. With a row for every environment, each one's rounding and random draws
         # are the same however the environments are shared out.
         observations = np.zeros((settings.envs, run.facts["observation_size"]), np.float32)
@@ -55,7 +55,7 @@ class Players:
             self._transitions += settings.envs
             for number, environment in self._own.items():
                 observations[number] = environment.observation
-            actions = agent.policy(torch.from_numpy(observations).to(run.device)).sample().cpu().numpy()
+            actions = act(observations)
             for number, environment in self._own.items():
                 tracks[number].append(environment.step(actions[number]))
                 if environment.is_over:
