@@ -38,7 +38,7 @@ def test_kneser_ney_reaches_the_entropy_of_a_markov_chain():
 def test_the_mixture_reaches_the_entropy_of_two_clusters():
     training, test = (torch.tensor(flow.two_clusters(600, seed)) for seed in range(2))
     entropy = math.log(2) + math.log(2 * math.pi * math.e * 20)
-    one, two, _, _ = (-float(mixture.log_prob(test).mean()) for mixture in mixtures(training))
+    one, two, _, _ = (-float(mixture.log_density(test).mean()) for mixture, _ in mixtures(training))
     assert two == pytest.approx(entropy, abs=0.1) and one > entropy + 0.5
 
 

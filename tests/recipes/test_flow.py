@@ -7,15 +7,16 @@ import torch
 from PIL import Image
 
 import samplewise as sw
+from samplewise.recipes.flow import mixture
 from samplewise.recipes.flow.model import Flow
 from tests.recipes.tiny.flow import SMALL, two_clusters, write
 from tests.support import assert_same, assert_same_bits, cli, logged, shared, weights_of
 
 
-def bent_flow(columns, layers=4):
+def bent_flow(columns, layers=4, components=1):
     """A flow that is far from the Gaussian that it starts as."""
     torch.manual_seed(0)
-    flow = Flow(columns, layers, hidden=8, bins=5).requires_grad_(False)
+    flow = Flow(columns, layers, hidden=8, bins=5, components=components).requires_grad_(False)
     flow.start_as_gaussian(torch.randn(50, columns).double().cumsum(1) * 3 + 10)
     for parameter in flow.parameters():
         parameter.normal_(0, 0.3)
@@ -61,13 +62,28 @@ def test_the_log_determinant_is_the_jacobians(columns):
         torch.testing.assert_close(flow.to_noise(row[None])[1][0], jacobian.logdet())
 
 
-@pytest.mark.parametrize(("columns", "points"), [(1, 5000), (2, 400)])
-def test_the_density_integrates_to_one(columns, points):
-    flow = bent_flow(columns, layers=2)
-    samples = flow.from_noise(torch.randn(20_000, columns).double())
+@pytest.mark.parametrize(("columns", "points", "components"), [(1, 5000, 1), (2, 400, 1), (2, 400, 3)])
+def test_the_density_integrates_to_one_and_has_its_samples_mean(columns, points, components):
+    flow = bent_flow(columns, layers=2, components=components)
+    samples = flow.sample((torch.randn(20_000, columns).double(), torch.rand(20_000).double()))
     axes = [torch.linspace(each.min() - 2, each.max() + 2, points).double() for each in samples.T]
-    density = flow(torch.cartesian_prod(*axes).view(-1, columns)).exp()
+    density = flow(grid := torch.cartesian_prod(*axes).view(-1, columns)).exp()
+    assert ((density @ grid / density.sum() - samples.mean(0)).abs() < 0.03 * samples.std(0)).all()
     assert float(density.sum() * math.prod(axis[1] - axis[0] for axis in axes)) == pytest.approx(1, abs=2e-3)
+
+
+@pytest.mark.parametrize("most_products", [0, 10**6])
+def test_a_new_flow_is_the_mixture_that_the_criterion_picks(monkeypatch, most_products):
+    monkeypatch.setattr(mixture, "_MOST_PRODUCTS", most_products)
+    rows = torch.tensor(two_clusters(600)) @ torch.tensor([[1.0, 3], [0, 1]]).double()
+    best, _ = max(mixture.mixtures(rows), key=lambda fit: fit[1])
+    assert sorted(best.means[:, 0].tolist()) == pytest.approx([-5, 5], abs=0.2)
+    parts = torch.distributions.MultivariateNormal(best.means, scale_tril=best.roots)
+    expected = (parts.log_prob(rows[:, None]) + best.shares.log()).logsumexp(1)
+    flow = Flow(2, 2, 8, 5, components=2)
+    flow.start_as_gaussian(rows)
+    flow.start_as(best)
+    torch.testing.assert_close((flow(rows), best.log_density(rows)), (expected, expected))
 
 
 def test_a_trained_density_integrates_to_one_in_the_datas_units(trained, tmp_path):

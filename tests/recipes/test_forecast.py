@@ -71,6 +71,17 @@ def test_resume_gives_the_same_bits(stack, trained, tmp_path):
     assert logged(tmp_path)[-1] == logged(trained)[-1]
 
 
+def test_bfloat16_resumes_to_the_same_bits_and_leaves_the_baselines_exact(stack, trained, tmp_path):
+    for run, until in (("whole", 7), ("parts", 4), ("parts", 7)):
+        train(stack, tmp_path / run, f"{until} steps", "--precision", "bf16")
+    assert_same_bits(weights_of(tmp_path / "parts"), weights_of(tmp_path / "whole"))
+    ours, exact = scores(tmp_path / "whole"), scores(trained)
+    assert ours["rmse"] == pytest.approx(exact["rmse"], rel=0.01) and ours["baseline_rmse"] == exact["baseline_rmse"]
+    cli("predict", tmp_path / "whole", "--out", tmp_path / "out")
+    table = np.array([[row["loss"], row["weight"]] for row in losses(tmp_path / "out")[:-1]], float)
+    assert np.average(table[:, 0], weights=table[:, 1]) == pytest.approx(ours["loss"], rel=1e-6)
+
+
 def test_two_workers_equal_one(stack, tmp_path):
     options = ("--micro-batch", 3, "--dropout", 0.3)
     train(stack, tmp_path / "one", "5 steps", *options)
@@ -94,7 +105,7 @@ def test_cloud_and_the_future_teach_nothing(trained, tmp_path):
     assert_same_bits(weights_of(tmp_path / "run"), weights_of(trained))
 
 
-def test_it_learns_motion_that_no_baseline_can(tmp_path):
+def test_the_network_alone_learns_motion_that_no_baseline_can(tmp_path):
     texture = np.random.default_rng(0).normal(size=(6, 130))
     np.save(tmp_path / "drift.npy", np.stack([texture[:, step : step + 10] for step in range(120)]))
     options = (
@@ -111,7 +122,16 @@ def test_it_learns_motion_that_no_baseline_can(tmp_path):
         "--schedule",
         "80 steps",
     )
-    train(tmp_path / "drift.npy", tmp_path / "run", "80 steps", *options, "--validate-every", "80 steps")
+    train(
+        tmp_path / "drift.npy",
+        tmp_path / "run",
+        "80 steps",
+        *options,
+        "--validate-every",
+        "80 steps",
+        "--motion",
+        "off",
+    )
     result = scores(tmp_path / "run")
     assert result["rmse_step_1"] < result["rmse_step_2"] < 0.7 * result["damped_anomaly_rmse"]
 

@@ -2,7 +2,7 @@ import numpy as np
 
 from tests.formats.test_rasters import composites, save_folder
 
-SMALL = ("--channels", 4, 3, "--steps-in", 3, "--crop-size", 5, "--schedule", "20 steps")
+SMALL = ("--channels", 4, 3, "--steps-in", 3, "--crop-size", 5, "--schedule", "20 steps", "--precision", "fp32")
 DATES = composites(2010, 2021, step=92)
 
 

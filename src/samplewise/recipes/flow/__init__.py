@@ -20,6 +20,7 @@ from samplewise.formats.tables.predictions import Given, write_predictions
 from samplewise.formats.tables.writing import check_table_name, write_table
 from samplewise.recipes._shared.baselines import Scores, fitted_to_training, strongest
 from samplewise.recipes._shared.learners import LearnerSettings, build_learner
+from samplewise.recipes._shared.settings import AUTO
 from samplewise.recipes._shared.splits import (
     Pool,
     Rows,
@@ -28,7 +29,7 @@ from samplewise.recipes._shared.splits import (
     picked,
 )
 from samplewise.recipes.flow import plot
-from samplewise.recipes.flow.mixture import mixtures
+from samplewise.recipes.flow.mixture import Mixture, mixtures
 from samplewise.recipes.flow.model import Flow, PortableFlow
 from samplewise.recipes.flow.settings import Facts, PredictOptions, Settings
 from samplewise.runs.migrations import splits as earlier
@@ -46,6 +47,7 @@ __all__ = [
 ]
 
 EVALUATION_BATCH = 4096
+EPOCHS, FEWEST_STEPS, MOST_STEPS = 50, 1000, 20_000
 BUILT_IN_ROWS = 4000
 PLOT_SAMPLES = 100_000
 MIXTURE_ROWS = 10_000
@@ -64,10 +66,15 @@ class Jittered:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> Tensor:
-        columns = len(self.widths)
-        noise = self.widths * (np.random.random(columns) - 0.5) + self.blur @ np.random.randn(columns)
-        return torch.from_numpy(self.rows[index] + noise)
+    def get_batch(self, indices: np.ndarray, seeds: list[int]) -> Tensor:
+        columns, uniform, normal = len(self.widths), [], []
+        for seed in seeds:
+            np.random.seed(seed)
+            uniform.append(np.random.random(columns))
+            normal.append(np.random.standard_normal(columns))
+        # Not a matrix product, whose rounding would depend on the micro-batch.
+        noise = self.widths * (np.array(uniform) - 0.5) + np.einsum("ij,rj->ri", self.blur, np.array(normal))
+        return torch.tensor(self.rows[indices] + noise)
 
 
 def objective(model: Flow, rows: Tensor) -> dict[str, Tensor]:
@@ -97,23 +104,44 @@ def train(run: sw.Run[Settings]) -> None:
     counts = {part: counted(len(chosen), "rows") for part, chosen in rows.items() if len(chosen)}
     say_read(settings.data or f"the built-in {settings.built_in}", counts | {"columns": listed(table.names)})
 
+    mixture = None if run.resumes else first_mixture(run, training)
     model = build_model(run)
     model.start_as_gaussian(torch.from_numpy(training[:GAUSSIAN_ROWS]))
+    if mixture is not None:
+        model.start_as(mixture)
+    schedule = schedule_for(len(training), settings)
     jittered = Jittered(training, model.root.numpy(), settings)
     learner = build_learner(
         settings.optimizer,
         model.parameters(),
         peak=settings.lr,
-        lr=sw.cosine(settings.lr, over=settings.schedule, warmup="5%"),
+        lr=sw.cosine(settings.lr, over=schedule, warmup="5%"),
         clip=None if settings.preset else sw.GlobalNorm(5.0),
         cntk_options={"momentum": cntk.momentum_schedule_per_sample(0.99)} if settings.preset else None,
     )
     run.fit(
         run.trainer(model, objective, learner, average=settings.average),
         run.batches(jittered),
-        until=settings.schedule,
+        until=schedule,
         validation=sw.Batches(validation, EVALUATION_BATCH) if len(validation) else None,
     )
+
+
+def first_mixture(run: sw.Run[Settings], training: np.ndarray) -> Mixture | None:
+    """Choose the base's number of Gaussians, and return the mixture that the flow starts as, unless it has weights."""
+    origin = run.settings.init_from
+    if origin is not None and (origin / "facts.json").is_file():
+        run.remember(components=run.facts_of(origin).get("components", 1))
+        return None
+    fits = mixtures(torch.tensor(training[:MIXTURE_ROWS]), run.settings.components)
+    mixture, _ = max(fits, key=lambda fit: fit[1])
+    run.remember(components=len(mixture.shares))
+    return mixture
+
+
+def schedule_for(rows: int, settings: Settings) -> str:
+    steps = min(max(EPOCHS * rows // settings.batch, FEWEST_STEPS), MOST_STEPS)
+    return f"{steps} steps" if settings.schedule == AUTO else settings.schedule
 
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
@@ -138,9 +166,9 @@ def score_mixtures(table: Table, rows: Rows, settings: Settings, scored: np.ndar
     """The mixtures need no validation split, so they learn from it too, unless it is being scored."""
     scores = {}
     known = rows["train"] if settings.split == "validation" else np.concatenate([rows["train"], rows["validation"]])
-    for mixture in mixtures(torch.tensor(table.values[known[:MIXTURE_ROWS]])):
-        total = sum(float(mixture.log_prob(torch.tensor(block)).sum()) for block in in_blocks(scored))
-        size = len(mixture.mixture_distribution.probs)
+    for mixture, _ in mixtures(torch.tensor(table.values[known[:MIXTURE_ROWS]])):
+        total = sum(float(mixture.log_density(torch.tensor(block)).sum()) for block in in_blocks(scored))
+        size = len(mixture.shares)
         scores[f"{size} Gaussian{'s' * (size > 1)}"] = {"nll": -total / len(scored)}
     return scores
 
@@ -190,7 +218,8 @@ def export(run: sw.Run[Settings]) -> sw.Export:
 
 
 def build_model(run: sw.Run[Settings]) -> Flow:
-    return Flow(len(run.facts["columns"]), run.settings.layers, run.settings.width, run.settings.bins)
+    settings, facts = run.settings, run.facts
+    return Flow(len(facts["columns"]), settings.layers, settings.width, settings.bins, facts["components"])
 
 
 def data_of(run: sw.Run[Settings], columns: tuple[str, ...]) -> Table:
@@ -261,8 +290,9 @@ def log_density(trainer: sw.Trainer, rows: np.ndarray) -> np.ndarray:
 
 
 def draw(trainer: sw.Trainer, count: int, columns: int, seed: int) -> np.ndarray:
-    noise = np.random.default_rng(seed).standard_normal((count, columns))
-    return np.asarray(trainer.predict(sw.Batches(noise, EVALUATION_BATCH), Flow.from_noise).numpy())
+    normal = np.random.default_rng(seed).standard_normal((count, columns))
+    uniform = np.random.default_rng([seed, 1]).random(count)
+    return np.asarray(trainer.predict(sw.Batches((normal, uniform), EVALUATION_BATCH), Flow.sample).numpy())
 
 
 def axes_of(options: PredictOptions, names: list[str]) -> list[int]:

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, NotRequired
 import samplewise as sw
 from samplewise.formats.tables import Decimal
 from samplewise.recipes._shared.learners import LearnerSettings
+from samplewise.recipes._shared.settings import AUTO
 from samplewise.recipes._shared.splits import (
     Grouping,
     SplitFacts,
@@ -24,6 +25,7 @@ class Settings(Grouping, LearnerSettings):
             "lr": 5e-3,
             "batch": 512,
             "schedule": "500 steps",
+            "components": 1,
             "jitter": 0.0,
             "smoothing": 0.0,
         }
@@ -55,18 +57,21 @@ class Settings(Grouping, LearnerSettings):
     """Units in each of the two hidden layers of a coupling layer's network."""
     bins: int = 8
     """The bins of each spline."""
+    components: int = 32
+    """The most Gaussians in the base distribution, of which the data choose. With 1, it is the standard normal."""
     jitter: float = 1.0
     """Uniform noise on the training rows that undoes rounding, in units of the usual gap between a column's values."""
     smoothing: float = 2.0
     """Gaussian noise on the training rows, in units of the data's spread over the square root of their number."""
     lr: float = 5e-3
-    schedule: str = "1000 steps"
+    schedule: str = AUTO
+    """The length of the run. By default 50 epochs, but from 1,000 to 20,000 steps."""
     average: str = "50 steps"
     """The half-life of the moving average (EMA) of the weights, which is validated and saved."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_sizes("layers", "width", "bins")
+        self.check_sizes("layers", "width", "bins", "components")
         for name in ("lr", "jitter", "smoothing", "header_line", "test_every"):
             self.check_range(name, 0)
         self.check_range("validation_share", 0, 1)
@@ -102,3 +107,4 @@ class PredictOptions(sw.StandardPredictOptions):
 class Facts(SplitFacts):
     columns: list[str]
     units: NotRequired[dict[str, str]]
+    components: int

@@ -1,4 +1,4 @@
-"""A ConvLSTM that forecasts the next frames of a satellite series, and learns nothing from cloud."""
+"""A ConvLSTM that forecasts the next frames of a satellite or radar series, and learns nothing from cloud."""
 
 from functools import partial
 from pathlib import Path
@@ -7,14 +7,17 @@ import torch
 
 import samplewise as sw
 from samplewise.formats import paths
+from samplewise.formats.rasters import Series
 from samplewise.recipes._shared.baselines import if_possible, strongest
 from samplewise.recipes._shared.intervals import known
 from samplewise.recipes._shared.learners import build_learner
 from samplewise.recipes.forecast.climate import Climate
+from samplewise.recipes.forecast.convlstm import Network
 from samplewise.recipes.forecast.deployed import export_of
-from samplewise.recipes.forecast.model import Forecaster
+from samplewise.recipes.forecast.model import Forecaster, Nowcaster
+from samplewise.recipes.forecast.motion import cell_for
 from samplewise.recipes.forecast.outputs import PictureAtEnd, write_forecasts
-from samplewise.recipes.forecast.regression import Regression
+from samplewise.recipes.forecast.regression import Predictors, Regression, along_the_flow, anomalies
 from samplewise.recipes.forecast.scene import (
     check_usable,
     continues_training,
@@ -31,6 +34,8 @@ from samplewise.recipes.forecast.windows import Windows, firsts_within
 
 __all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
+CROP_PIXELS, CROP_CELLS = 20, 48
+
 
 def train(run: sw.Run[Settings]) -> None:
     settings = run.settings
@@ -40,9 +45,11 @@ def train(run: sw.Run[Settings]) -> None:
     check_usable(series, validation_start, test_start, "validation")
     calendar = calendar_of(series, validation_start, test_start, settings.period)
     labels = calendar.labels_of(series)
+    if not run.resumes:
+        run.remember(cell=run.workers.from_leader(lambda: cell_of(series, validation_start, settings)))
     run.remember(context=run.facts.get("context", True))
     remember_scene(run, series, calendar, validation_start, test_start)
-    say_what_was_read(series, labels, validation_start, test_start)
+    say_what_was_read(series, labels, validation_start, test_start, run.facts["cell"])
 
     seasons = calendar.seasons_of(series)
     model = build_model(run)
@@ -51,11 +58,11 @@ def train(run: sw.Run[Settings]) -> None:
     trainer = run.trainer(model, objective, learner)
     if not trainer.resumed:  # only now, since --init-from brings another series' climate with its weights
         model.climate.fit(torch.from_numpy(series.frames), seasons[:validation_start].tolist())
-        if model.smoothing is not None:
+        if isinstance(model, Forecaster) and model.smoothing is not None:
             model.smoothing.fill_(model.climate.best_smoothing(validation_start / calendar.seasons))
-    training = Windows(
-        series.frames, seasons, firsts_within(0, validation_start, settings), settings, crop=settings.crop_size
-    )
+    crop, crops = crops_of(run)
+    firsts = firsts_within(0, validation_start, settings)
+    training = Windows(series.frames, seasons, firsts, settings, crop=crop, crops=crops)
     validation = Windows(series.frames, seasons, firsts_within(validation_start, test_start, settings), settings)
     picture = PictureAtEnd(run.folder / "pictures" / "forecast.png", validation, labels)
     run.fit(
@@ -90,11 +97,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
         if not (training := firsts_within(0, validation, settings)):
             raise sw.UserError(f"{series.source} has no window before {run.facts['validation_from']}")
         fitted = Windows(series.frames, seasons, training, settings)
-        regressions["a linear regression"] = Regression(model.climate, fitted, None)
-        if model.smoothing:
-            regressions["a linear regression on the smoothed normals"] = Regression(
-                model.climate, fitted, model.smoothing
-            )
+        regressions = {name: Regression(model.climate, fitted, each) for name, each in predictors_for(model).items()}
     windows = Windows(series.frames, seasons, firsts, settings)
     metrics = run.evaluator(model, partial(comparison, regressions=regressions)).evaluate(sw.Batches(windows, 1))
     baseline = strongest({name: {"rmse": metrics.pop(name)} for name in regressions}, lower=["rmse"])
@@ -127,7 +130,8 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     seasons = calendar.seasons_of(series, settings.steps_out, options.first_frame or 0)
     windows = Windows(series.frames, seasons, firsts, settings)
     labels = calendar.labels_of(series, settings.steps_out)
-    write_forecasts(out, run.load(build_model(run)), windows, labels, series.grid)
+    with run.autocast():
+        write_forecasts(out, run.load(build_model(run)), windows, labels, series.grid)
     print(f"{out}: forecasts from {labels[firsts.start]} to {labels[-1]}")
 
 
@@ -135,9 +139,34 @@ def export(run: sw.Run[Settings]) -> sw.Export:
     return export_of(run.load(build_model(run)), stored_calendar(run), run.settings, run.facts)
 
 
-def build_model(run: sw.Run[Settings]) -> Forecaster:
+def build_model(run: sw.Run[Settings]) -> Network:
     climate = Climate(run.facts["seasons"], *run.facts["shape"])
+    if cell := run.facts["cell"]:
+        return Nowcaster(run.settings, climate, cell)
     return Forecaster(run.settings, climate, context=run.facts["context"])
+
+
+def cell_of(series: Series, validation_start: int, settings: Settings) -> int | None:
+    if settings.motion == "off" or settings.steps_in == 1:
+        return None
+    return cell_for(torch.from_numpy(series.frames[:validation_start]), is_sure=settings.motion == "on")
+
+
+def crops_of(run: sw.Run[Settings]) -> tuple[int, int]:
+    """Return a crop's side, and their number for each date. Radar has few dates, so its crops cover the frame."""
+    if not (cell := run.facts["cell"]):
+        return run.settings.crop_size or CROP_PIXELS, 1
+    side, (height, width) = run.settings.crop_size or CROP_CELLS * cell, run.facts["shape"]
+    return side, round(max(1, height / side) * max(1, width / side))
+
+
+def predictors_for(model: Network) -> dict[str, Predictors]:
+    predictors: dict[str, Predictors] = {"a linear regression": anomalies}
+    if isinstance(model, Nowcaster):
+        predictors["a linear regression along the optical flow"] = partial(along_the_flow, cell=model.cell)
+    elif isinstance(model, Forecaster) and model.smoothing:
+        predictors["a linear regression on the smoothed normals"] = partial(anomalies, smoothing=model.smoothing)
+    return predictors
 
 
 def _given(data: Path | None) -> Path:

@@ -73,6 +73,8 @@ class Climate(nn.Module):
             before, own, after = (self.normal_in(window._replace(seasons=each)) for each in seasons)
             return own + smoothing * (before + after - 2 * own)
         height, width = window.past.shape[-2:]
+        if (height, width) == self.observed.shape:
+            return self.normal[window.seasons]  # whole frames are copied far faster than single pixels
         rows = window.corner[:, 0, None] + torch.arange(height, device=self.normal.device)
         columns = window.corner[:, 1, None] + torch.arange(width, device=self.normal.device)
         return self.normal[window.seasons[:, :, None, None], rows[:, None, :, None], columns[:, None, None, :]]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import samplewise as sw
-from samplewise.recipes.forecast.model import Forecaster
+from samplewise.recipes.forecast.convlstm import Network
 from samplewise.recipes.forecast.settings import Settings
 from samplewise.recipes.forecast.timeline import MINUTES_A_DAY, Calendar
 from samplewise.recipes.forecast.windows import Window
@@ -16,7 +16,7 @@ from samplewise.recipes.forecast.windows import Window
 class Deployed(nn.Module):
     """Takes whole frames and their weights, [batch, time, height, width], and returns [batch, ahead, height, width]."""
 
-    def __init__(self, model: Forecaster) -> None:
+    def __init__(self, model: Network) -> None:
         super().__init__()
         self.model = model
 
@@ -27,7 +27,7 @@ class Deployed(nn.Module):
         return forecast
 
 
-def export_of(model: Forecaster, calendar: Calendar, settings: Settings, facts: Mapping[str, Any]) -> sw.Export:
+def export_of(model: Network, calendar: Calendar, settings: Settings, facts: Mapping[str, Any]) -> sw.Export:
     climate, steps = model.cpu().climate, settings.steps_in
     seasons = (torch.arange(steps + settings.steps_out) + torch.arange(2)[:, None]) % calendar.seasons
     normal = climate.normal[seasons[:, :steps]]
@@ -56,13 +56,15 @@ def _instructions(settings: Settings, facts: Mapping[str, Any]) -> str:
             f"y = {transform[5]:.10g}. Many NetCDF files store their rows the other way round."
         )
     scale, offset = facts["scaling"] or (1, 0)
-    unit = f" They are in {facts['unit']}." if facts.get("unit") else ""
+    unit = f" The result is in {facts['unit']}." if facts.get("unit") else ""
     return (
         f"- `values` holds the last {settings.steps_in} frames of the training scene, oldest first, with NaN for a "
         f"missing pixel. {rows}\n"
-        f"- The training files' stored numbers were multiplied by {scale:g}, and {offset:g} was added.{unit}\n"
+        f"- Multiply the files' stored numbers by {scale:g}, and add {offset:g}, as in training.{unit}\n"
         "- `weights` runs from 0 for a cloudy pixel to 1 for a clear one. Without a quality layer, give ones.\n"
-        "- `seasons` has each frame's season from `seasons.csv`, and `seasons_ahead` that of each frame to forecast.\n"
+        "- `seasons` has each frame's season, and `seasons_ahead` that of each frame to forecast. `seasons.csv` gives "
+        "it by the day of the year (1 January is 1), the minute of the day, or the frame's number modulo the table's "
+        "length, as its header says.\n"
         "- `forecast` has the layout and the unit of `values`."
     )
 

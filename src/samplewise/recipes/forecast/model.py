@@ -1,13 +1,15 @@
-"""Stacked ConvLSTM layers that forecast each pixel's departure from its normal."""
+"""The two models: one for a scene that stands still, and one for a scene that moves."""
 
 import math
 from itertools import pairwise
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from samplewise.recipes.forecast.climate import Climate, departure
+from samplewise.recipes.forecast.convlstm import Network
+from samplewise.recipes.forecast.motion import blurred, carried, enlarged, track
 from samplewise.recipes.forecast.settings import Settings
 from samplewise.recipes.forecast.windows import Window
 
@@ -15,52 +17,22 @@ _FEATURES, _CONTEXT = 4, 9
 _DECAYS = (0.5, 0.85)
 _REGION = 19
 """The side of the square around a pixel that stands for its region's weather."""
+_MOVING_FEATURES = 8
 
 
-class ConvLSTM(nn.Module):
-    """An LSTM whose gates are convolutions, without peepholes. It takes and gives [steps, batch, channels, ...]."""
+class Forecaster(Network):
+    """Forecasts each pixel's departure from its normal.
 
-    def __init__(self, inputs: int, channels: int, kernel: int) -> None:
-        super().__init__()
-        self.gates = nn.Conv2d(inputs + channels, 4 * channels, kernel, padding=kernel // 2)
-
-    def forward(self, frames: Tensor) -> Tensor:
-        states: Tensor = _recur(frames, self.gates.weight, self.gates.bias, self.gates.padding[0])
-        return states
-
-
-# A trace would unroll the loop, and fix the exported model's number of steps.
-@torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
-def _recur(frames: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
-    hidden = frames.new_zeros([frames.shape[1], weight.shape[0] // 4, frames.shape[3], frames.shape[4]])
-    cell, states = hidden, []
-    for frame in frames:
-        gates = F.conv2d(torch.cat([frame, hidden], dim=1), weight, bias, padding=padding)
-        admit, keep, emit, candidate = gates.chunk(4, dim=1)
-        # The 1 makes an untrained cell remember.
-        cell = (keep + 1).sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-        hidden = emit.sigmoid() * cell.tanh()
-        states.append(hidden)
-    return torch.stack(states)
-
-
-class Forecaster(nn.Module):
-    """Takes a batch of windows, and returns [batch, steps out, height, width] in the data's unit.
-
-    Each step reads one frame and forecasts the next. Frames that are yet to come are read as wholly missing.
+    It takes a batch of windows, and returns [batch, steps out, height, width] in the data's unit. Each step reads one
+    frame and forecasts the next. Frames that are yet to come are read as wholly missing.
     """
 
     smoothing: Tensor | None
 
     def __init__(self, settings: Settings, climate: Climate, *, context: bool = True) -> None:
-        super().__init__()
-        self.climate, self.context = climate, context
+        super().__init__(settings, climate, _FEATURES + _CONTEXT * context)
+        self.context = context
         self.register_buffer("smoothing", torch.zeros(()) if context else None)
-        widths = (_FEATURES + _CONTEXT * context, *settings.channels)
-        self.layers = nn.ModuleList(ConvLSTM(*pair, settings.kernel) for pair in pairwise(widths))
-        self.dropout = nn.Dropout2d(settings.dropout)
-        self.head = nn.Conv2d(sum(widths), 1, 1)
-        nn.init.zeros_(self.head.weight)
 
     def forward(self, window: Window) -> Tensor:
         climate, steps_in = self.climate, window.past.shape[1]
@@ -74,20 +46,46 @@ class Forecaster(nn.Module):
             (normal[:, 1:] - normal[:, :-1]) / climate.anomaly_deviation,
         ]
         if self.context:
-            features += _context(features[0], weights, window.seasons[:, 1:] / len(climate.normal))
-        frames = torch.stack(features, dim=2).transpose(0, 1)  # [steps, batch, features, height, width]
-        outputs = [frames[steps_in - 1 :]]
-        for layer in self.layers:
-            frames = _each_step(self.dropout, layer(frames))
-            outputs.append(frames[steps_in - 1 :])
-        anomalies = _each_step(self.head, torch.cat(outputs, dim=2))[:, :, 0].transpose(0, 1)
-        return normal[:, steps_in:] + climate.anomaly_deviation * anomalies.to(normal.dtype)
+            with torch.autocast(normal.device.type, enabled=False):
+                features += _context(features[0], weights, window.seasons[:, 1:] / len(climate.normal))
+        return normal[:, steps_in:] + climate.anomaly_deviation * self.read(features, steps_in)
+
+
+class Nowcaster(Network):
+    """Forecasts how a moving field, such as rain, grows and fades along its path. It takes and returns the same.
+
+    Optical flow carries the past frames to where the last one stands, so the network needs to see no motion. Its
+    changes to the last frame are then carried on. All of that happens on a grid of `cell` pixels a side.
+    """
+
+    def __init__(self, settings: Settings, climate: Climate, cell: int) -> None:
+        super().__init__(settings, climate, _MOVING_FEATURES)
+        self.cell = cell
+
+    def forward(self, window: Window) -> Tensor:
+        climate, steps_in = self.climate, window.past.shape[1]
+        values, weights, velocity = track(window.past, climate.mean, self.cell)
+        # Each frame's distance in time from the last known one: ..., -1, 0, 1, ...
+        times = torch.ones_like(window.seasons[0]).cumsum(0).to(values) - steps_in
+        values, weights = carried(values / climate.deviation, weights, velocity, -times[:steps_in])
+        seen = [values, values.asinh(), weights, *_detail_and_growth(values)]
+        unseen = window.seasons.shape[1] - steps_in - 1
+        ahead = values[:, -1:] + self.read([F.pad(each, (0, 0, 0, 0, 0, unseen)) for each in seen], steps_in)
+        ahead, _ = carried(ahead, torch.ones_like(ahead), velocity, times[steps_in:])
+        return climate.mean + climate.deviation * enlarged(ahead, self.cell, window.past)
+
+
+def _detail_and_growth(values: Tensor) -> list[Tensor]:
+    """Return the detail of three sizes, of which the finest fades first, and the growth since the frame before."""
+    blurs = [values, *(blurred(values, side) for side in (3, 7, 15))]
+    details = [4 * (coarse - fine) for fine, coarse in pairwise(blurs)]
+    return details + [2 * (each - torch.cat([each[:, :1], each[:, :-1]], dim=1)) for each in blurs[1:3]]
 
 
 def _context(departures: Tensor, weights: Tensor, time_of_year: Tensor) -> list[Tensor]:
     """Return running means of the pixel's departure and of its region's, and the time of year."""
     own = weights * departures
-    region = _box_mean(own)
+    region = blurred(own, _REGION)
     angle = (2 * math.pi * time_of_year)[..., None, None].to(own).expand_as(own)
     steps = torch.ones_like(own[0, :, 0, 0]).cumsum(0)
     ages = steps[:, None] - steps
@@ -95,14 +93,3 @@ def _context(departures: Tensor, weights: Tensor, time_of_year: Tensor) -> list[
     means = [torch.einsum("st,bthw->bshw", kernel, each) for each in (own, region) for kernel in kernels]
     # How long a departure lasts depends on the season.
     return [region, *means, *(wave * each for wave in (angle.sin(), angle.cos()) for each in (1, means[-1]))]
-
-
-def _box_mean(frames: Tensor) -> Tensor:
-    rows = F.avg_pool2d(frames, (_REGION, 1), 1, (_REGION // 2, 0), count_include_pad=False)
-    return F.avg_pool2d(rows, (1, _REGION), 1, (0, _REGION // 2), count_include_pad=False)
-
-
-def _each_step(layer: nn.Module, frames: Tensor) -> Tensor:
-    steps, batch, _, height, width = frames.shape
-    result: Tensor = layer(frames.flatten(0, 1))
-    return result.reshape(steps, batch, -1, height, width)

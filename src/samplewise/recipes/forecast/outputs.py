@@ -13,7 +13,7 @@ from samplewise.formats.outputs import claim
 from samplewise.formats.rasters.gdal import write_geotiff
 from samplewise.formats.rasters.grid import Grid
 from samplewise.formats.tables.writing import write_table
-from samplewise.recipes.forecast.model import Forecaster
+from samplewise.recipes.forecast.convlstm import Network
 from samplewise.recipes.forecast.picture import Row, draw
 from samplewise.recipes.forecast.scores import squared_error
 from samplewise.recipes.forecast.windows import Window, Windows
@@ -29,8 +29,8 @@ class PictureAtEnd(sw.Callback):
 
     def on_end(self, trainer: sw.Trainer) -> None:
         model = trainer.model
-        assert isinstance(model, Forecaster)
-        with trainer.evaluating():
+        assert isinstance(model, Network)
+        with trainer.evaluating(), trainer.autocast():
             if trainer.workers.is_leader and find_spec("matplotlib"):
                 rows = []
                 for index, step in sorted(_to_show(self.windows)):
@@ -41,7 +41,7 @@ class PictureAtEnd(sw.Callback):
                 draw(self.path, rows, trainer.clock.steps)
 
 
-def write_forecasts(out: Path, model: Forecaster, windows: Windows, labels: list[str], grid: Grid | None) -> None:
+def write_forecasts(out: Path, model: Network, windows: Windows, labels: list[str], grid: Grid | None) -> None:
     """Write GeoTIFFs if there is a `grid` to keep, and otherwise one array of all windows."""
     require("matplotlib", extra="video")
     for name in ("losses.csv", "forecast.png"):  # before the work
@@ -74,12 +74,12 @@ def write_forecasts(out: Path, model: Forecaster, windows: Windows, labels: list
 
 
 @torch.no_grad()
-def _forecast(model: Forecaster, window: Window) -> torch.Tensor:
+def _forecast(model: Network, window: Window) -> torch.Tensor:
     forecasts: torch.Tensor = model(Window(*(part[None].to(model.climate.normal.device) for part in window)))
     return forecasts[0].cpu()
 
 
-def _losses(model: Forecaster, forecast: torch.Tensor, window: Window) -> list[float | None]:
+def _losses(model: Network, forecast: torch.Tensor, window: Window) -> list[float | None]:
     """Score the steps that have a truth. A window with no usable pixel has no loss, which is not a loss of 0."""
     weight = float(window.future[:, 1].sum())
     if not weight:

@@ -91,7 +91,7 @@ def remember_scene(run: sw.Run[Settings], series: Series, calendar: Calendar, va
         run.remember(unit=series.unit, level=_level(series.frames[:test]))
 
 
-def say_what_was_read(series: Series, labels: list[str], validation: int, test: int) -> None:
+def say_what_was_read(series: Series, labels: list[str], validation: int, test: int, cell: int | None) -> None:
     parts = {"train": labels[:validation], "validation": labels[validation:test], "test": labels[test:]}
     low, high, usable = np.inf, -np.inf, 0
     for values, weights in series.frames:
@@ -105,6 +105,7 @@ def say_what_was_read(series: Series, labels: list[str], validation: int, test: 
             "values": f"{series.layer}, {height}x{width} pixels, from {low:.4g} to {high:.4g} {series.unit}".rstrip(),
             "scale": f"{scale:g}{f' and the offset {offset:g}' if offset else ''} ({series.scale_is})",
             "quality": f"{series.quality_layer or 'none'}; {share:.1%} of the pixels have a weight",
+            **({"motion": f"followed by optical flow, in cells of {cell}x{cell} pixels"} if cell else {}),
             **{part: f"{counted(len(own), 'frames')}, {own[0]} to {own[-1]}" for part, own in parts.items()},
         },
     )

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import ClassVar, NotRequired, TypedDict
+from typing import ClassVar, Literal, NotRequired, TypedDict
 
 import samplewise as sw
 from samplewise.formats.rasters import Reading
@@ -28,8 +28,12 @@ class Settings(LearnerSettings):
     """The side of the convolutions; an odd number."""
     dropout: float = 0.1
     """The share of each layer's output channels that are dropped in training."""
-    crop_size: int = 20
-    """Training windows are cut at random to this many pixels a side. Validation and forecasts use whole frames."""
+    motion: Literal["auto", "on", "off"] = "auto"
+    """Follow a scene that moves, such as rain, by optical flow. 'auto' does if that helps on the training frames."""
+    crop_size: int | None = None
+    """Training windows are cut at random to this many pixels a side: by default 20, or more if the scene moves.
+    Validation and forecasts use whole frames."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     lr: float = 5e-3
     schedule: str = "10 epochs"
     validate_every: str = "2 epochs"
@@ -64,6 +68,8 @@ class Settings(LearnerSettings):
         super().__post_init__()
         self.check_sizes("steps_in", "steps_out", "channels", "kernel", "crop_size", "period")
         self.check_range("dropout", 0, 1)
+        if self.motion == "on" and self.steps_in == 1:
+            raise sw.UserError("one frame shows no motion; give --steps-in 2 or more, or leave --motion out")
         if not self.channels:
             raise sw.UserError("--channels is empty; give a number for each layer, as in --channels 16 16")
         if self.kernel % 2 == 0:
@@ -109,6 +115,8 @@ class Facts(TypedDict):
     checksum: int
     context: bool
     """Whether the network sees smoothed and regional inputs."""
+    cell: int | None
+    """If the scene moves, the side in pixels of the cells in which the network sees it."""
     transform: list[float]
     slack: float
     """By how many pixels the place on the map may be off."""

@@ -23,19 +23,26 @@ class Window(NamedTuple):
 
 
 class Windows:
-    """A view of `frames` for each of `firsts`, the numbers of the first frame to forecast."""
+    """Views of `frames`: `crops` of them for each of `firsts`, the numbers of the first frame to forecast."""
 
     def __init__(
-        self, frames: np.ndarray, seasons: np.ndarray, firsts: range, settings: Settings, *, crop: int | None = None
+        self,
+        frames: np.ndarray,
+        seasons: np.ndarray,
+        firsts: range,
+        settings: Settings,
+        *,
+        crop: int | None = None,
+        crops: int = 1,
     ) -> None:
         self.frames, self.seasons, self.firsts = torch.from_numpy(frames), torch.from_numpy(seasons), firsts
-        self.steps_in, self.steps_out, self.crop = settings.steps_in, settings.steps_out, crop
+        self.steps_in, self.steps_out, self.crop, self.crops = settings.steps_in, settings.steps_out, crop, crops
 
     def __len__(self) -> int:
-        return len(self.firsts)
+        return len(self.firsts) * self.crops
 
     def __getitem__(self, index: int) -> Window:
-        first, frames, top, left = self.firsts[index], self.frames, 0, 0
+        first, frames, top, left = self.firsts[index // self.crops], self.frames, 0, 0
         if self.crop is not None:
             top, left = (np.random.randint(max(0, side - self.crop) + 1) for side in frames.shape[2:])
             frames = frames[:, :, top : top + self.crop, left : left + self.crop]

@@ -8,7 +8,10 @@ _SPLIT_BY_POSITION = {
     *("acoustic", "autoencoder", "basecaller", "flow", "gan", "group-activity", "image", "lyrics"),
     *("speech-speaker", "transcribe", "transformer", "video"),
 }
-_ADDED_SETTINGS: dict[str, dict[str, Any]] = {}
+_ADDED_SETTINGS: dict[str, dict[str, Any]] = {
+    "flow": {"components": 1},
+    "forecast": {"motion": "off"},
+}
 """By recipe, what a run did before there was a setting for it, where that is not today's default."""
 
 
@@ -53,10 +56,14 @@ def _images(stored: Facts) -> Facts:
     return {"picture_type": "uint8"} | stored
 
 
+def _flow(stored: Facts) -> Facts:
+    return {"components": 1} | stored
+
+
 def _forecast(stored: Facts) -> Facts:
     """Version 1 learned without the scale that the files state, and did not know where in a pixel its tie point is."""
     # Both releases multiplied by a stated scale of 10000, and read every calendar as the standard one.
-    stored = {"modis_divides": False, "calendar": None} | stored
+    stored = {"modis_divides": False, "calendar": None, "cell": None} | stored
     if "grid" not in stored:
         return {"context": False, "uses_stated_scale": True, "slack": 0.0} | stored
     upgraded = {"context": False, "uses_stated_scale": False, "slack": 0.5, "scaling": None} | stored
@@ -81,6 +88,7 @@ _FACTS: dict[str, Callable[[Facts], Facts]] = {
     "autoencoder": _text,
     "basecaller": _basecaller,
     "char-lm": _text,
+    "flow": _flow,
     "forecast": _forecast,
     "gan": _images,
     "image": _images,
