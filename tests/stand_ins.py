@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from tests.formats import audio_files, nanopore_files, speech_files
+from tests.formats.raster_files import save_geotiff
 from tests.formats.speech_files import saved
 from tests.formats.test_rasters import save_folder
 from tests.recipes.test_image_backbone import saved as save_classifier
@@ -63,6 +64,11 @@ def scene(folder):
     save_folder(folder, *forecast.scene(), forecast.DATES)
 
 
+def radar(folder):
+    for number, frame in enumerate(np.random.default_rng(0).random((24, 6, 7), np.float32), 32):
+        save_geotiff(folder / f"66_20201031_{number // 6:02}{number % 6}000.tif", frame)
+
+
 def table(name):
     return in_folder(lambda folder: flow.write(folder / name, flow.two_clusters(60)))
 
@@ -91,6 +97,7 @@ SETS = {
     "multi30k": multi30k,
     "hymns": lyrics.write_book,
     "modis_ndvi": scene,
+    "brisbane_radar": radar,
     "arid_actions": lambda folder: [
         video.write_set(folder / part, 3, seed) for seed, part in enumerate(("train", "test"))
     ],

@@ -237,6 +237,22 @@ _SETS = (
         simple.modis_ndvi,
     ),
     ExampleSet(
+        "brisbane_radar",
+        ("forecast",),
+        "Rainfall around Brisbane on 31 October 2020: 144 radar frames from the Australian Bureau of Meteorology.",
+        "not open: copyright Commonwealth of Australia, on the terms at http://www.bom.gov.au/other/copyright.shtml.",
+        (
+            Archive(
+                "pySTEPS/pysteps-data",
+                "eaa59fb8f39205a3b1a0b44724ad8cd4a86d107e",
+                r"radar/bom/prcp-c10/66/2020/10/31/([\w.-]+\.nc)",
+                "b3f2b30335059e1021bed1239e1876f23aea3c253b676ce1fa0f566a1b890bac",
+            ),
+        ),
+        flags="--validation-from 2020-10-31T07:20 --test-from 2020-10-31T08:40",
+        by_hand=True,
+    ),
+    ExampleSet(
         "arid_actions",
         ("video",),
         "246 clips of six actions in the dark, from ARID (Xu et al. 2020). The download is over 400 MB.",
