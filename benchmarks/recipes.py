@@ -49,6 +49,7 @@ JOBS = {
         "--batch 128 --layers 4 --width 32 --bins 8",
         "{inputs}/rows.csv --out {out}.csv",
         "rows.csv",
+        newer="--components 1",
     ),
     "ppo": Job(None, 640, "--batch 256 --width 64 64 --envs 16 --horizon 128", "--episodes {tens} --out {out}.csv"),
     "acoustic": Job("fsdd", 60, SPEECH, "{inputs} --out {out}.ark"),
@@ -59,6 +60,7 @@ JOBS = {
         20,
         "--batch 32 --head crf --model lstm --layers 4 --width 128 --channels 64 --stride 3 --window 384",
         "{inputs} --out {out}.fastq",
+        newer="--activation silu --no-residual",
     ),
     "word-lm": Job("ptb", 40, "--batch 20 --window 35 --layers 2 --width 200", "{inputs}/lines.txt --out {out}.csv"),
     "char-lm": Job(
@@ -76,7 +78,12 @@ JOBS = {
         "{inputs}/lines.txt --out {out}.txt",
     ),
     "lyrics": Job("hymns", 160, "--batch 8 --model local --channels 32 --width 128", "{inputs} --out {out}"),
-    "llm": Job("gsm8k", 4, "--batch 4 --model distilbert/distilgpt2 --lora 16", "Question: --length {tens}"),
+    "llm": Job(
+        "gsm8k",
+        4,
+        "--batch 2 --model distilbert/distilgpt2 --lora 16 --columns question answer",
+        "Question: --length {tens}",
+    ),
     "forecast": Job("modis_ndvi", 40, "--batch 8 --channels 16 16 --steps-in 8 --crop-size 20", "--out {out}"),
     "video": Job("arid_actions", 60, "--batch 16 --features motion --channels 16 32 64", "{inputs} --out {out}.csv"),
     "group-activity": Job(

@@ -156,7 +156,7 @@ def boxes(source, data, inputs, times):
 def problems(source, data, inputs, times):
     train, test = ((source / f"{part}.jsonl").read_text().splitlines() for part in ("train", "test"))
     write(data / "train.jsonl", train[: 500 * times])
-    write(data / "test.jsonl", test[:16])
+    write(data / "test.jsonl", test[:8])
 
 
 SETS = {
