@@ -7,6 +7,7 @@ import pytest
 from samplewise.cli import config
 from samplewise.errors import UserError
 from samplewise.recipes.acoustic.settings import Settings
+from samplewise.runs.migrations import recipes as migrations
 
 
 @pytest.fixture
@@ -56,3 +57,10 @@ def test_a_path_from_windows_or_macos_is_found_beside_the_file(read, tmp_path):
 def test_a_slip_is_named(read, line, message):
     with pytest.raises(UserError, match=f"mine.toml.*{message}"):
         read(line)
+
+
+def test_inherited_settings_are_picked_after_a_stored_run_is_brought_up_to_date(monkeypatch):
+    monkeypatch.setitem(migrations._ADDED_SETTINGS, "earlier", {"context": 7})
+    monkeypatch.setattr(Settings, "old_names", {"hidden": "width"})
+    stored = {"recipe": "earlier", "hidden": 5, "layers": 3, "of_that_recipe_alone": 1}
+    assert config.values_from(stored, Settings, Path(), only=["context", "width"]) == {"context": 7, "width": 5}

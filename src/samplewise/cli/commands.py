@@ -97,8 +97,7 @@ def _inherited(settings: Settings) -> dict[str, Any]:
         return {}
     if not (path := local_copy(settings.init_from) / _CONFIG).is_file():
         return {}
-    theirs = {name: value for name, value in config.read_toml(path).items() if name in settings.inherited}
-    return config.values_from(theirs, type(settings), path)
+    return config.values_from(config.read_toml(path), type(settings), path, only=settings.inherited)
 
 
 def evaluate(folder: Path, recipe_file: str | None, as_one_object: bool, flags: list[str]) -> int:

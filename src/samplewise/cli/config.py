@@ -56,14 +56,14 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid TOML: {error}{f' in {line!r}' if line else ''}; {cure}") from error
 
 
-def values_from(table: Mapping[str, Any], kind: type, path: Path) -> dict[str, Any]:
-    """Check a TOML table against a settings class, and return its values in that class's types."""
+def values_from(table: Mapping[str, Any], kind: type, path: Path, only: Sequence[str] = ()) -> dict[str, Any]:
+    """Check a TOML table against a settings class, and return its values, or `only` some, in that class's types."""
     hints, values = _hints(kind), {}
     if "recipe" in table:  # a run wrote it
         table = migrations.settings(table, old_names(kind))
     for key, value in table.items():
         name = key.lower().replace("-", "_")
-        if name == "recipe":
+        if name == "recipe" or (only and name not in only):
             continue
         if name in ("run", "workers", "config") and name not in hints:
             raise UserError(f"{path}: {key!r} is not a recipe's setting; pass --{name} on the command line")
