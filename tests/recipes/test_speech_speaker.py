@@ -47,7 +47,7 @@ def test_it_resumes_to_the_same_bits(data, tmp_path, updates):
 
 def test_without_dropout_two_workers_give_the_weights_of_one(data, tmp_path):
     # No --micro-batch: the workers cut each batch, and pad it, differently from one alone.
-    flags = ("--dropout", 0, "--final-alpha", 0.1, "--until", "12 steps")
+    flags = ("--dropout", 0, "--precision", "fp32", "--final-alpha", 0.1, "--until", "12 steps")
     one = train(data / "kaldi", tmp_path / "one", *flags)
     two = train(data / "kaldi", tmp_path / "two", *flags, "--workers", 2)
     torch.testing.assert_close(weights_of(two), weights_of(one), rtol=0, atol=1e-5)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 import samplewise as sw
 from samplewise.formats.speech.speech_outputs import print_matrix
 from samplewise.recipes._shared import learners
+from samplewise.recipes._shared.dropout import with_fast_dropout
 from samplewise.recipes._shared.intervals import known
 from samplewise.recipes._shared.speech.baseline import baseline_accuracies
 from samplewise.recipes._shared.speech.batches import Batch, Frames, Utterances
@@ -51,7 +52,7 @@ def _scores(logits: Tensor, batch: Batch) -> dict[str, sw.Mean]:
 def train(run: sw.Run[Any]) -> None:
     settings = run.settings
     training, validation = training_parts(run, settings.speakers)
-    model = build_model(run)
+    model = with_fast_dropout(build_model(run), run)
     model.normalise.measure(training)
     if settings.is_recurrent:
         utterances = Utterances(training, settings.context)
@@ -93,13 +94,16 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
         raise sw.UserError("--format htk writes a file per utterance; name their folder with --out")
     inputs = Inputs(run, options, by_speaker=run.settings.normalize == "speaker")
     model = run.load(build_model(run))
+
+    def outputs(batch: Batch) -> list[Tensor]:
+        encoded = model.encode(batch.windows, batch.lengths)
+        if options.output == "bottleneck":
+            return [encoded]
+        return [state_scores(model.head(encoded), options.output, run.facts["state_counts"])]
+
     with inputs.writer(options.out, options.output) if options.out else nullcontext(print_matrix) as write:
-        for utterances, batch in inputs.batches():
-            values = model.encode(batch.windows, batch.lengths)
-            if options.output != "bottleneck":
-                values = state_scores(model.head(values), options.output, run.facts["state_counts"])
-            for utterance, rows in zip(utterances, values.cpu().numpy(), strict=True):
-                write(utterance, rows[: utterance.frames])
+        for utterance, [rows] in inputs.results(outputs):
+            write(utterance, rows[: utterance.frames])
 
 
 def export(run: sw.Run[Settings]) -> sw.Export:

@@ -15,6 +15,7 @@ from samplewise.formats.speech import speech_outputs
 from samplewise.formats.speech.speech_corpus import Corpus
 from samplewise.formats.tables.predictions import write_predictions
 from samplewise.formats.tables.writing import names_a_table
+from samplewise.recipes._shared.dropout import with_fast_dropout
 from samplewise.recipes._shared.intervals import bounds, known
 from samplewise.recipes._shared.learners import LearnerSettings, build_learner
 from samplewise.recipes._shared.speech.baseline import baseline_accuracies
@@ -98,7 +99,7 @@ def train(run: sw.Run[Settings]) -> None:
             raise sw.UserError(f"{validation.files.features} has none of the training speakers; validate on some")
         best = "frame_accuracy"
 
-    model = build_model(run)
+    model = with_fast_dropout(build_model(run), run)
     model.normalise.measure(training)
     rate = sw.cosine(settings.lr, over=settings.schedule, warmup="5%")
     learner = build_learner(settings.optimizer, model.parameters(), peak=settings.lr, lr=rate, clip=sw.GlobalNorm(5.0))
@@ -177,19 +178,21 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
 def _speakers(run: sw.Run[Settings], inputs: Inputs, options: PredictOptions) -> Iterator[tuple[str, str, float]]:
     """Yield each utterance's speaker, and write its scores and its embedding if there is a folder for them."""
     out, model = options.out, run.load(build_model(run))
+
+    def outputs(batch: Batch) -> list[Tensor]:
+        state_logits, speaker_logits, embeddings = model(batch.windows, batch.lengths)
+        scores = state_scores(state_logits, options.output, run.facts["state_counts"])
+        return [scores, speaker_logits.softmax(1), embeddings]
+
     with ExitStack() as files:
         if out is not None:
             write_scores = files.enter_context(inputs.writer(out, options.output))
             write_embedding = files.enter_context(speech_outputs.kaldi_archive(out / "embeddings.ark", inputs.files))
-        for utterances, batch in inputs.batches():
-            state_logits, speaker_logits, embeddings = model(batch.windows, batch.lengths)
-            scores = state_scores(state_logits, options.output, run.facts["state_counts"]).cpu().numpy()
-            probabilities, numbers = (each.tolist() for each in speaker_logits.softmax(1).max(1))
-            for row, utterance in enumerate(utterances):
-                yield utterance.name, run.facts["speakers"][numbers[row]], probabilities[row]
-                if out is not None:
-                    write_scores(utterance, scores[row, : utterance.frames])
-                    write_embedding(utterance, embeddings[row].cpu().numpy())
+        for utterance, (scores, probabilities, embedding) in inputs.results(outputs):
+            yield utterance.name, run.facts["speakers"][probabilities.argmax()], float(probabilities.max())
+            if out is not None:
+                write_scores(utterance, scores[: utterance.frames])
+                write_embedding(utterance, embedding)
 
 
 def export(run: sw.Run[Settings]) -> sw.Export:

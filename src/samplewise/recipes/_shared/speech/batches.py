@@ -37,6 +37,16 @@ def splice(features: np.ndarray, centres: np.ndarray, first: np.ndarray, last: n
     return torch.from_numpy(features.take(np.minimum(np.maximum(rows, first[..., None]), last[..., None]), axis=0))
 
 
+def runs_of(lengths: np.ndarray, frames: int) -> list[np.ndarray]:
+    """Divide utterances, in their order, into runs of about so many frames.
+
+    >>> [each.tolist() for each in runs_of(np.array([3, 3, 9, 1]), 5)]
+    [[0, 1], [2], [3]]
+    """
+    starts = lengths.cumsum() - lengths
+    return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(starts // frames)) + 1)
+
+
 class Utterances:
     """Whole utterances, read from the corpus's own files when a batch needs them, and padded."""
 

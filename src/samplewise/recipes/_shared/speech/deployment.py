@@ -43,6 +43,14 @@ def export_speech(
     if stored := run.facts.get("extractor"):
         documents[f"{stored['kind']}.conf"] = Extractor(**stored).as_config()
         source = f"as Kaldi computes them under `{stored['kind']}.conf` from audio with a full scale of 32768"
+    order = "in the order of `states.txt`" if run.facts["states"] else "by its id, from 0"
+    meanings = {
+        "log_posteriors": f"- `log_posteriors` has a column for each state, {order}. `log_likelihoods` is that less "
+        "the log priors, for a decoder. Rows beyond `lengths` mean nothing.",
+        "bottleneck": "- `bottleneck` has each frame's bottleneck features.",
+        "speaker_logits": "- `speaker_logits` has a column for each line of `speakers.txt`, and their softmax gives "
+        "the probabilities. Compare `embeddings` by their cosine.",
+    }
     return sw.Export(
         Spliced(model, function, run.settings.context),
         inputs={"features": normalise.mean + normalise.deviation * noise, "lengths": torch.tensor(EXAMPLE_LENGTHS)},
@@ -53,6 +61,6 @@ def export_speech(
             f"- `features` has a row a frame, {source}, padded with 0. `lengths` counts the frames.\n"
             + "- First give each speaker's features a mean of 0 and a variance of 1.\n" * by_speaker
             + "- The model standardises the columns and splices their context itself.\n"
-            "- The scores have a column for each state, by its id or its line in `states.txt`, from 0."
+            + "\n".join(meanings[name] for name in outputs if name in meanings)
         ),
     )

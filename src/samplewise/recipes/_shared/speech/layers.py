@@ -11,6 +11,8 @@ from samplewise.formats.speech.speech_corpus import Corpus
 from samplewise.recipes._shared.intervals import Groups, bounds
 from samplewise.recipes._shared.speech.batches import UNKNOWN
 
+_COMPUTES_BFLOAT16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
 
 class Normalise(nn.Module):
     """Standardises each column by the training split's statistics, and joins each window into one vector."""
@@ -61,20 +63,28 @@ class Recurrent(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, values: Tensor, lengths: Tensor) -> Tensor:
-        time = torch.arange(values.shape[1], device=values.device)
-        mirrored = torch.where(time < lengths[:, None], lengths[:, None] - 1 - time, time)[..., None]
+        rows, time = (torch.arange(size, device=values.device) for size in values.shape[:2])
+        mirrored = torch.where(time < lengths[:, None], lengths[:, None] - 1 - time, time)
+        places = (rows[:, None] * values.shape[1] + mirrored).flatten()
 
         def reverse(sequences: Tensor) -> Tensor:
-            return sequences.gather(1, mirrored.expand_as(sequences))
+            return sequences.flatten(0, 1).index_select(0, places).view_as(sequences)
 
-        # Under CPU autocast, PyTorch's LSTM fails on processors without 16-bit arithmetic.
-        with torch.autocast("cpu", enabled=False):
+        is_narrow = _has_narrow_lstm()
+        with torch.autocast("cpu", enabled=is_narrow):
+            values = values.bfloat16() if is_narrow and values.is_cpu else values
             for number, layer in enumerate(self.forwards):
                 hidden = layer(values)[0]
                 if self.backwards:
                     hidden = torch.cat([hidden, reverse(self.backwards[number](reverse(values))[0])], dim=-1)
                 values = self.dropout(hidden)
         return values
+
+
+def _has_narrow_lstm() -> bool:
+    """Under CPU autocast, PyTorch's LSTM fails in fp16, and on processors without bfloat16 arithmetic."""
+    is_wanted = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") is torch.bfloat16
+    return is_wanted and _COMPUTES_BFLOAT16
 
 
 def pool_statistics(values: Tensor, lengths: Tensor) -> Tensor:

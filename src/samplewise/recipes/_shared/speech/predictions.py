@@ -1,6 +1,6 @@
 """What `predict` reads, and how its scores are written."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +19,12 @@ from samplewise.formats.speech.computed_features import compute_features
 from samplewise.formats.speech.speech_corpus import Corpus, is_kaldi
 from samplewise.formats.speech.speech_layout import PartFiles, files_around, find_parts, has_lists, is_audio
 from samplewise.formats.speech.speech_utterance import Utterance
-from samplewise.recipes._shared.speech.batches import Batch, Utterances
+from samplewise.recipes._shared.speech.batches import Batch, Utterances, runs_of
 from samplewise.recipes._shared.speech.extraction import corpus_settings, extractor_of
 from samplewise.recipes._shared.speech.parts import held_out_part, part_files
 
-UTTERANCES_AT_ONCE = 8
+_FRAMES_IN_MEMORY = 16_384
+_FRAMES_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -55,16 +56,22 @@ class Inputs:
                     )
                 sources[each.name] = corpus.files.features
         matrices = {each.matrix.path for corpus in self.corpora for each in corpus.utterances}
-        self.files = {path.resolve() for path in (*matrices, *sources.values())}
+        self.files = {path.resolve() for path in {*matrices, *sources.values()}}
 
-    def batches(self) -> Iterator[tuple[Sequence[Utterance], Batch]]:
-        """Yield a few utterances at a time, so that the scores of a whole corpus are never in memory."""
+    def results(self, function: Callable[[Batch], Sequence[Tensor]]) -> Iterator[tuple[Utterance, list[np.ndarray]]]:
+        """Yield each utterance, in order, with its row of each tensor that `function` returns for a padded batch.
+
+        A run of utterances is sorted by length, which saves padding. The scores of a whole corpus are never in memory.
+        """
         for corpus in self.corpora:
             dataset = Utterances(corpus, self.run.settings.context)
-            for start in range(0, len(corpus), UTTERANCES_AT_ONCE):
-                stop = min(start + UTTERANCES_AT_ONCE, len(corpus))
-                batch = dataset.get_batch(np.arange(start, stop))
-                yield corpus.utterances[start:stop], Batch(*(tensor.to(self.run.device) for tensor in batch))
+            for numbers in runs_of(dataset.lengths, _FRAMES_IN_MEMORY):
+                rows: dict[int, list[np.ndarray]] = {}
+                for chosen in _of_like_length(numbers, dataset.lengths):
+                    batch = Batch(*(tensor.to(self.run.device) for tensor in dataset.get_batch(chosen)))
+                    outputs = [each.cpu().numpy() for each in function(batch)]
+                    rows |= {number: [each[row] for each in outputs] for row, number in enumerate(chosen.tolist())}
+                yield from ((corpus.utterances[number], rows[number]) for number in numbers.tolist())
 
     def writer(self, out: Path, name: str) -> AbstractContextManager[speech_outputs.Write]:
         """Write to `out` if it is a .ark, or else under `name` in that folder."""
@@ -89,6 +96,14 @@ def state_scores(logits: Tensor, output: str, state_counts: Sequence[int]) -> Te
     counts = torch.tensor(state_counts, dtype=torch.float64)
     # Dividing by a prior near 0 would make a state that training never saw win everywhere.
     return scores - torch.where(counts > 0, counts / counts.sum(), 1).log().to(scores)
+
+
+def _of_like_length(numbers: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield batches of at most `_FRAMES_AT_ONCE` with their padding, or of one utterance."""
+    rest = numbers[np.argsort(-lengths[numbers], kind="stable")]
+    while len(rest):
+        chosen, rest = np.split(rest, [max(1, _FRAMES_AT_ONCE // lengths[rest[0]])])
+        yield chosen
 
 
 def _corpora(options: OutputOptions, run: sw.Run[Any]) -> Iterator[Corpus]:

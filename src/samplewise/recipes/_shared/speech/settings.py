@@ -18,6 +18,7 @@ class CorpusSettings(RecipeSettings):
         "valid_targets": "validation_targets",
     }
 
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     features: Path | None = None
     """The training features, in place of those in --data: a Kaldi data folder, scp or archive, or an HTK scp."""
     targets: tuple[Path, ...] = ()
