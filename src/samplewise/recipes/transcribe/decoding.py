@@ -1,7 +1,5 @@
 """From a CTC model's scores to text: the best path, or a beam search with a language model."""
 
-import heapq
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -78,45 +76,57 @@ class Decoder:
     def __init__(self, alphabet: Sequence[str], ngrams: Mapping[str, int], beam: int, lm_weight: float) -> None:
         self.alphabet, self.beam, self.lm_weight = alphabet, beam, lm_weight
         self.language = LanguageModel(ngrams, alphabet)
+        self._letters = ["", *alphabet]
+        self._symbols = {letter: symbol for symbol, letter in enumerate(self._letters)}
         self._gains = lru_cache(1 << 16)(self._gains_after)
 
     def __call__(self, scores: np.ndarray) -> str:
         """Return the best text for log-probabilities of shape [frames, symbols]."""
         # For each text, the score of its paths that end in a blank, and of those that end in its last letter.
-        beam = {"": [0.0, -math.inf]}
-        for frame in scores:
-            symbols = np.argsort(-frame, kind="stable")[: self.beam + 1]
-            letters = [each for each in symbols[frame[symbols] > frame.max() - _UNLIKELY].tolist() if each != BLANK]
-            beam = self._advanced(beam, frame.tolist(), letters)
-        best = max(beam, key=lambda text: _add(*beam[text]) + self._gains(self._history(text))[0])
-        return " ".join(best.split())
+        texts, in_blank, in_letter = [""], np.zeros(1), np.full(1, -np.inf)
+        for frame in self._worth_trying(scores):
+            texts, in_blank, in_letter = self._advanced(texts, in_blank, in_letter, frame)
+        ends = [self._gains(self._history(text))[0] for text in texts]
+        return " ".join(texts[int((np.logaddexp(in_blank, in_letter) + ends).argmax())].split())
 
-    def _advanced(self, beam: dict[str, list[float]], frame: list[float], letters: list[int]) -> dict[str, list[float]]:
-        after: defaultdict[str, list[float]] = defaultdict(lambda: [-math.inf, -math.inf])
-        for text, (in_blank, in_letter) in beam.items():
-            either, gains = _add(in_blank, in_letter), self._gains(self._history(text))
-            after[text][0] = either + frame[BLANK]
-            for symbol in letters:
-                letter = self.alphabet[symbol - 1]
-                is_repeat = text.endswith(letter)
-                if is_repeat:
-                    after[text][1] = _add(after[text][1], in_letter + frame[symbol])
-                longer = after[text + letter]
-                longer[1] = _add(longer[1], (in_blank if is_repeat else either) + frame[symbol] + gains[symbol])
-        return dict(heapq.nlargest(self.beam, after.items(), key=lambda item: _add(*item[1])))
+    def _worth_trying(self, scores: np.ndarray) -> np.ndarray:
+        """Rule out the letters that are far behind at each frame."""
+        ranks = np.argsort(-scores, kind="stable").argsort()
+        is_tried = (ranks <= self.beam) & (scores > scores.max(1, keepdims=True) - _UNLIKELY)
+        is_tried[:, BLANK] = True
+        return np.where(is_tried, scores.astype(np.float64), -np.inf)
+
+    def _advanced(
+        self, texts: list[str], in_blank: np.ndarray, in_letter: np.ndarray, frame: np.ndarray
+    ) -> tuple[list[str], np.ndarray, np.ndarray]:
+        rows, either = np.arange(len(texts)), np.logaddexp(in_blank, in_letter)
+        last = np.array([self._symbols[text[-1:]] for text in texts])
+        longer = either[:, None] + frame  # [texts, symbols]
+        longer[rows, last] = in_blank + frame[last]  # a double letter needs a blank between
+        longer += np.array([self._gains(self._history(text)) for text in texts])
+        # The blank's column is for the texts as they are.
+        longer[:, BLANK] = in_letter + frame[last]
+        row_of = {text: row for row, text in enumerate(texts)}
+        if twice := [(row, row_of[text[:-1]]) for row, text in enumerate(texts) if text and text[:-1] in row_of]:
+            own, shorter = np.array(twice).T
+            longer[own, BLANK] = np.logaddexp(longer[own, BLANK], longer[shorter, last[own]])
+            longer[shorter, last[own]] = -np.inf
+        totals, in_blank = longer.copy(), either + frame[BLANK]
+        totals[:, BLANK] = np.logaddexp(in_blank, longer[:, BLANK])
+
+        alive = np.flatnonzero(totals != -np.inf)
+        rows, symbols = np.divmod(alive[np.argsort(-totals.take(alive), kind="stable")[: self.beam]], len(frame))
+        texts = [
+            texts[row] + self._letters[symbol] for row, symbol in zip(rows.tolist(), symbols.tolist(), strict=True)
+        ]
+        return texts, np.where(symbols == BLANK, in_blank[rows], -np.inf), longer[rows, symbols]
 
     def _history(self, text: str) -> str:
         return text[max(0, len(text) - self.language.context) :]
 
-    def _gains_after(self, history: str) -> list[float]:
+    def _gains_after(self, history: str) -> np.ndarray:
         """Adding the entropy makes the expected gain 0, so that the language model does not favour short texts."""
         probabilities = self.language.probabilities(history)
         logs = np.log(probabilities)
-        gains: list[float] = (self.lm_weight * (logs - probabilities @ logs)).tolist()
+        gains: np.ndarray = self.lm_weight * (logs - probabilities @ logs)
         return gains
-
-
-def _add(first: float, second: float) -> float:
-    """Return log(exp(first) + exp(second)). NumPy's takes several times as long on scalars."""
-    high, low = (first, second) if first > second else (second, first)
-    return high if low == -math.inf else high + math.log1p(math.exp(low - high))
