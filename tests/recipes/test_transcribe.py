@@ -6,14 +6,12 @@ import shutil
 from collections import defaultdict
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import transformers
 
 import samplewise as sw
 from samplewise.formats.speech.audio import open_audio
-from samplewise.formats.speech.audio_features import Extractor
 from samplewise.recipes.transcribe import Settings, decoding
 from samplewise.recipes.transcribe.backbone import load_pretrained
 from samplewise.recipes.transcribe.baseline import warped_distances
@@ -108,17 +106,9 @@ def test_a_long_recording_is_cut_at_its_pauses(run, tmp_path):
     assert all(np.abs(each.read(RATE)[-200:]).max() < 0.02 for each in pieces)
 
 
-def test_the_export_fed_as_the_page_says_gives_the_words(run):
-    session = onnxruntime.InferenceSession(cli("export", run).out.splitlines()[0])
-    features = Extractor.from_config(run / "export/fbank.conf", "fbank")(sound("bé ab"))
-    scores, frames = session.run(None, {"features": features[None], "lengths": np.array([len(features)])})
-    blank, *letters = (run / "export/symbols.txt").read_text().replace("<space>", " ").splitlines()
-    assert (blank, best_path(scores[0, : frames[0]], letters)) == ("<blank>", "bé ab")
-
-
 def test_a_kaldi_folder_trains_as_its_table_does_and_micro_batches_change_nothing(tmp_path):
     def weights(name, data, *flags):
-        validation = ["--validation-speakers", "bob", "--until", "2 steps", "--dropout", 0]
+        validation = ["--validation-speakers", "bob", "--until", "2 steps", "--dropout", 0, "--precision", "fp32"]
         cli("train", "transcribe", "--data", data, *SMALL, *validation, *flags, "--run", tmp_path / name)
         return weights_of(tmp_path / name)
 
@@ -288,4 +278,4 @@ def test_a_backbones_own_code_is_never_run(tmp_path):
     saved(tmp_path / "base/config.json", json.dumps(config | {"model_type": "own"}))
     flags, _ = tiny.make("transcribe", tmp_path / "data")
     refused = cli("train", "transcribe", *flags, "--backbone", tmp_path / "base", "--run", tmp_path / "run", status=2)
-    assert "not a plain wav2vec2" in refused.err and not (tmp_path / "ran").exists()
+    assert "not a plain wav2vec2 or Whisper" in refused.err and not (tmp_path / "ran").exists()

@@ -19,6 +19,22 @@ _DROPOUTS = ("hidden_dropout", "attention_dropout", "activation_dropout", "feat_
 _ATTENTION = "sdpa"
 _SPACE = "|"
 _WANTED = "a wav2vec2 model and its processor"
+_USAGE = """\
+# Using this model
+
+```python
+from transformers import pipeline
+
+recognise = pipeline("automatic-speech-recognition", str(folder))
+
+
+def transcribe(samples):
+    return recognise(samples)["text"]
+```
+
+`folder` is this folder. `samples` is one channel at {rate} Hz, with a full scale of 1.
+This decodes greedily. `samplewise predict` searches with a language model, which is not exported.
+"""
 
 
 class Backbone(nn.Module):
@@ -72,6 +88,7 @@ class Backbone(nn.Module):
         )
         for each in (self.ctc, tokenizer, extractor):
             each.save_pretrained(folder)
+        (folder / "README.md").write_text(_USAGE.format(rate=rate))
 
 
 class Pretrained(NamedTuple):
@@ -95,14 +112,19 @@ class Pretrained(NamedTuple):
         return model
 
 
+def config_values(name: str) -> dict[str, Any]:
+    """Return what a backbone's config.json holds, whatever its kind."""
+    with loading(name, "a Whisper or wav2vec2 model and its processor"):
+        values: dict[str, Any] = require("transformers", extra="huggingface").PreTrainedConfig.get_config_dict(name)[0]
+    return values
+
+
 def load_pretrained(name: str) -> Pretrained:
-    transformers = require("transformers", extra="huggingface")
-    with loading(name, _WANTED):
-        values = transformers.Wav2Vec2Config.get_config_dict(name)[0]
+    transformers, values = require("transformers", extra="huggingface"), config_values(name)
     if values.get("model_type") != "wav2vec2" or values.get("add_adapter") or values.get("quantization_config"):
         raise sw.UserError(
-            f"{name} is not a plain wav2vec2 model, but has the model_type {values.get('model_type')!r}, "
-            "an adapter or quantized weights; give --backbone one such as facebook/wav2vec2-base-960h"
+            f"{name} is not a plain wav2vec2 or Whisper model, but has the model_type {values.get('model_type')!r}, "
+            "an adapter or quantized weights; give --backbone one such as openai/whisper-tiny"
         )
     with loading(name, _WANTED):
         config = transformers.Wav2Vec2Config(**architecture(values, "wav2vec2"))

@@ -1,7 +1,7 @@
 """What the models hear, and batches of it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,28 +19,54 @@ SECONDS_AT_ONCE = 30
 _CACHED_BYTES = 1 << 29
 
 
-class FrontEnd:
-    """Turns audio into a model's input: log mel energies, or samples for a backbone."""
+class FrontEnd(Protocol):
+    """Turns audio at `rate` into a model's input, which has `per_second` rows for each second."""
 
-    def __init__(self, rate: int, *, raw: bool) -> None:
-        self.rate = rate
-        self.extractor = None if raw else Extractor("fbank", {"sample-frequency": rate, "num-mel-bins": MEL_BINS})
-        self.per_second = rate if raw else 100
-        self.augment: Callable[[np.ndarray], np.ndarray] = other_speed if raw else other_spectrogram
+    rate: int
+    per_second: int
+    pads_to: int
+    """The seconds to which the model pads every clip, and so what one costs."""
+
+    def length(self, audio: Audio) -> int: ...
+
+    def __call__(self, audio: Audio) -> np.ndarray: ...
+
+    def augment(self, inputs: np.ndarray, /) -> np.ndarray: ...
+
+
+class Samples:
+    """For wav2vec2. A very short clip is padded, since a frame needs 25 ms at any speed."""
+
+    augment = staticmethod(other_speed)
+    pads_to = 0
+
+    def __init__(self, rate: int) -> None:
+        self.rate = self.per_second = rate
 
     def length(self, audio: Audio) -> int:
-        samples = max(audio.length(self.rate), self._fewest)
-        return self.extractor.frames(samples) if self.extractor else samples
+        return max(audio.length(self.rate), self.rate // 25)
 
     def __call__(self, audio: Audio) -> np.ndarray:
         samples = audio.read(self.rate)
-        samples = np.pad(samples, (0, max(0, self._fewest - len(samples))))
-        return self.extractor(samples) if self.extractor else samples
+        missing = self.length(audio) - len(samples)
+        return np.pad(samples, (0, missing)) if missing else samples
 
-    @property
-    def _fewest(self) -> int:
-        """Both models need 25 ms for a frame, at any speed."""
-        return self.rate // 25
+
+class Filterbank:
+    """Log mel energies, for the network from scratch."""
+
+    augment = staticmethod(other_spectrogram)
+    pads_to = 0
+
+    def __init__(self, rate: int) -> None:
+        self.rate, self.per_second, self._samples = rate, 100, Samples(rate)
+        self.extractor = Extractor("fbank", {"sample-frequency": rate, "num-mel-bins": MEL_BINS})
+
+    def length(self, audio: Audio) -> int:
+        return self.extractor.frames(self._samples.length(audio))
+
+    def __call__(self, audio: Audio) -> np.ndarray:
+        return self.extractor(self._samples(audio))
 
 
 class Example(NamedTuple):
@@ -57,11 +83,16 @@ class Examples:
     """Audio is read when a batch needs it. What fits in half a gigabyte is kept for the next epoch."""
 
     def __init__(
-        self, spoken: Sequence[Spoken], front_end: FrontEnd, alphabet: Sequence[str], *, augment: bool = False
+        self,
+        spoken: Sequence[Spoken],
+        front_end: FrontEnd,
+        symbols: Callable[[str], list[int]],
+        *,
+        augment: bool = False,
     ) -> None:
         self.spoken, self.front_end, self.augment = spoken, front_end, augment
         self.lengths = [front_end.length(each.audio) for each in spoken]
-        self._symbols = {letter: number for number, letter in enumerate(alphabet, 1)}
+        self._symbols = [np.array(symbols(each.text), np.int64) for each in spoken]
         self._cache: dict[int, np.ndarray] = {}
         self._room = _CACHED_BYTES
 
@@ -76,10 +107,10 @@ class Examples:
                 self._cache[index], self._room = inputs, self._room - inputs.nbytes
         if self.augment:
             inputs = self.front_end.augment(inputs)
-        # A letter that training never saw has no loss, but counts as an error.
-        symbols = torch.tensor([self._symbols[letter] for letter in text if letter in self._symbols], dtype=torch.long)
+        symbols = torch.from_numpy(self._symbols[index])
         return Example(torch.from_numpy(inputs), torch.tensor(len(inputs)), symbols, torch.tensor(len(symbols)), text)
 
     def in_order(self) -> sw.Batches:
         total = SECONDS_AT_ONCE * self.front_end.per_second
-        return sw.Batches(self, shuffle=False, lengths=self.lengths, total_length=total, collate=sw.pad())
+        lengths = np.maximum(self.lengths, self.front_end.pads_to * self.front_end.per_second)
+        return sw.Batches(self, shuffle=False, lengths=lengths, total_length=total, collate=sw.pad())

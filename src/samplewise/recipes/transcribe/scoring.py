@@ -13,19 +13,11 @@ from samplewise.formats.speech import audio, transcripts
 from samplewise.formats.speech.transcripts import Spoken
 from samplewise.formats.tables import rows
 from samplewise.recipes._shared.baselines import Scores
-from samplewise.recipes.transcribe.backbone import load_pretrained
 from samplewise.recipes.transcribe.baseline import nearest_transcripts
-from samplewise.recipes.transcribe.decoding import Decoder
 from samplewise.recipes.transcribe.parts import Parts, fingerprint
 from samplewise.recipes.transcribe.settings import Settings
 from samplewise.recipes.transcribe.text import word_errors
-from samplewise.recipes.transcribe.transcriber import Transcriber, trained
-
-
-def build_transcriber(run: sw.Run[Settings], settings: Settings) -> Transcriber:
-    assert settings.lm_weight is not None
-    decoder = Decoder(run.facts["alphabet"], run.facts["ngrams"], settings.beam, settings.lm_weight)
-    return Transcriber(*trained(run), decoder, settings.max_length)
+from samplewise.recipes.transcribe.transcriber import Transcriber
 
 
 def training_of(run: sw.Run[Settings]) -> list[Spoken]:
@@ -50,12 +42,16 @@ def copying_scores(recordings: Sequence[audio.Audio], truths: Sequence[str], run
 def untuned_scores(
     run: sw.Run[Settings], transcriber: Transcriber, recordings: Sequence[audio.Audio], truths: Sequence[str]
 ) -> Scores:
-    if run.facts["backbone"] and run.settings.backbone and (pretrained := load_pretrained(run.settings.backbone)).rows:
-        untuned = replace(transcriber, model=pretrained.start(run.facts["alphabet"]).to(run.device).eval())
-        return {
-            "the backbone before fine-tuning": word_scores((searched for searched, _ in untuned(recordings)), truths)
-        }
-    return {}
+    if not run.settings.backbone or (untuned := transcriber.recogniser.untuned(run)) is None:
+        return {}
+    name, count = "the backbone before fine-tuning", len(recordings)
+    if (most := transcriber.recogniser.affordable_untuned([each.seconds for each in recordings])) < count:
+        worded = [number for number, truth in enumerate(truths) if truth]
+        chosen = worded[:: -(-len(worded) // most)]
+        recordings, truths = [recordings[each] for each in chosen], [truths[each] for each in chosen]
+        name += f", on {len(chosen):,} of the {count:,} utterances"
+    texts = replace(transcriber, recogniser=untuned, autocast=run.autocast)(recordings)
+    return {name: word_scores((searched for searched, _ in texts), truths)}
 
 
 def word_scores(guesses: Iterable[str], truths: Sequence[str]) -> dict[str, float]:

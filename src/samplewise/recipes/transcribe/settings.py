@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import samplewise as sw
 from samplewise.formats.speech.audio import HIGHEST_RATE, LOWEST_RATE
@@ -25,6 +25,7 @@ class Settings(Grouping, PathColumn, TextColumn, AdamWSettings):
 
     batch: int = 16
     """Utterances of similar length per optimizer step, over all workers."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     validation_data: Path | None = None
     """A Kaldi data folder or a table to validate on, in place of the one in --data."""
     test_data: Path | None = None
@@ -40,7 +41,12 @@ class Settings(Grouping, PathColumn, TextColumn, AdamWSettings):
     max_length: float = 30.0
     """The most seconds that the model hears at once. A longer utterance is cut at pauses, and cannot be trained on."""
     backbone: str | None = None
-    """Fine-tune this wav2vec2 model: a name on the Hugging Face Hub, or a folder."""
+    """Fine-tune this Whisper or wav2vec2 model: a name on the Hugging Face Hub, or a folder."""
+    language: str | None = None
+    """The language that Whisper is told, as in 'de'. By default, the one that it hears in the training audio."""
+    window: Literal["auto", "whole", "clip"] = "auto"
+    """What Whisper's encoder hears: a whole window of 30 s, as in pretraining, or only the clip, which is much faster.
+    'auto' is the clip if there are 500 or more to learn from, and their mean is under 10 s."""
     sample_rate: int | None = None
     """Resample all audio to this. By default the backbone's rate, or the commonest in training, up to 16000."""
     layers: int = 1
@@ -52,7 +58,7 @@ class Settings(Grouping, PathColumn, TextColumn, AdamWSettings):
     dropout: float | None = None
     """The share of hidden units dropped in training: 0.1, or 0 in a backbone."""
     augment: bool = True
-    """Change each training utterance's speed at random, and from scratch also its spectrum and its noise."""
+    """Change each training utterance's speed at random, and except for wav2vec2 also its spectrum and its noise."""
     lr: float | None = None  # type: ignore[assignment]
     """The peak learning rate: 0.004, or 5e-5 for a backbone."""
     weight_decay: float = 0.05
@@ -66,7 +72,7 @@ class Settings(Grouping, PathColumn, TextColumn, AdamWSettings):
     loaders: int = 0
     """Background processes that read and augment audio, like a DataLoader's num_workers."""
     beam: int = 16
-    """The beam width of decoding."""
+    """The beam width of CTC decoding. Whisper is decoded greedily."""
     lm_weight: float | None = None
     """The weight in decoding of a character n-gram model of the training transcripts: 1, or 0.5 for a backbone."""
 

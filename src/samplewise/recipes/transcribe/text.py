@@ -28,6 +28,10 @@ def normalised(text: str, verbatim: bool = False) -> str:
     return " ".join(text.split())
 
 
+def letters_of(texts: Iterable[str]) -> list[str]:
+    return sorted({" ", *"".join(texts)})
+
+
 def frames_needed(text: str) -> int:
     """CTC spends a frame on each letter, and a blank between two that are the same.
 

@@ -1,62 +1,58 @@
 """Audio of any length to text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-import samplewise as sw
 from samplewise.formats.speech.audio import Audio
-from samplewise.recipes.transcribe.backbone import Backbone
-from samplewise.recipes.transcribe.decoding import Decoder, best_path
-from samplewise.recipes.transcribe.examples import SECONDS_AT_ONCE, FrontEnd
-from samplewise.recipes.transcribe.model import Network
-from samplewise.recipes.transcribe.settings import Settings
+from samplewise.recipes.transcribe.examples import SECONDS_AT_ONCE
+from samplewise.recipes.transcribe.recognisers import Recogniser
 
 _PAUSE = 0.1
 """The seconds over which loudness is measured, in looking for a place to cut."""
 
 
-Model = Network | Backbone
-
-
 @dataclass(frozen=True)
 class Transcriber:
-    model: Model
-    front_end: FrontEnd
-    decoder: Decoder
+    recogniser: Recogniser
     max_length: float
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """By default the words are those of float32, as in an export."""
 
     def __call__(self, recordings: Sequence[Audio]) -> Iterator[tuple[str, str]]:
-        """Yield the text of each, by beam search and by the best path."""
-        for _, pieces in groupby(self._scores(recordings), itemgetter(0)):
-            texts = [(self.decoder(scores), best_path(scores, self.decoder.alphabet)) for _, scores in pieces]
-            searched, greedy = (" ".join(filter(None, each)) for each in zip(*texts, strict=True))
+        """Yield the text of each, by the best decoding and by the greedy one."""
+        for _, pieces in groupby(self._pieces(recordings), itemgetter(0)):
+            texts = zip(*(each for _, each in pieces), strict=True)
+            searched, greedy = (" ".join(filter(None, each)) for each in texts)
             yield searched, greedy
 
     @torch.no_grad()
-    def _scores(self, recordings: Sequence[Audio]) -> Iterator[tuple[int, np.ndarray]]:
-        device = next(self.model.parameters()).device
+    def _pieces(self, recordings: Sequence[Audio]) -> Iterator[tuple[int, tuple[str, str]]]:
+        device = next(self.recogniser.model.parameters()).device
         for batch in self._batches(recordings):
-            inputs = [torch.from_numpy(self.front_end(piece)) for _, piece in batch]
+            inputs = [torch.from_numpy(self.recogniser.front_end(piece)) for _, piece in batch]
             lengths = torch.tensor([len(each) for each in inputs], device=device)
-            scores, frames = self.model(pad_sequence(inputs, batch_first=True).to(device), lengths)
-            for (number, _), rows, count in zip(batch, scores.cpu().numpy(), frames.tolist(), strict=True):
-                yield number, rows[:count]
+            with self.autocast():
+                texts = list(self.recogniser.texts(pad_sequence(inputs, batch_first=True).to(device), lengths))
+            yield from zip((number for number, _ in batch), texts, strict=True)
 
     def _batches(self, recordings: Sequence[Audio]) -> Iterator[list[tuple[int, Audio]]]:
         batch: list[tuple[int, Audio]] = []
         longest = 0.0
         for number, audio in enumerate(recordings):
             for piece in cut_at_pauses(audio, self.max_length):
-                longest = max(longest, piece.seconds)
+                seconds = max(piece.seconds, self.recogniser.front_end.pads_to)
+                longest = max(longest, seconds)
                 if batch and longest * (len(batch) + 1) > SECONDS_AT_ONCE:
                     yield batch
-                    batch, longest = [], piece.seconds
+                    batch, longest = [], seconds
                 batch.append((number, piece))
         if batch:
             yield batch
@@ -72,10 +68,3 @@ def cut_at_pauses(audio: Audio, seconds: float) -> Iterator[Audio]:
         yield audio._replace(stop=cut)
         audio = audio._replace(start=cut)
     yield audio
-
-
-def trained(run: sw.Run[Settings]) -> tuple[Model, FrontEnd]:
-    """Return the model with its best weights, and what makes its input."""
-    description, symbols = run.facts["backbone"], len(run.facts["alphabet"]) + 1
-    model: Model = Backbone(description, symbols) if description else Network(run.settings, symbols)
-    return run.load(model), FrontEnd(run.facts["sample_rate"], raw=bool(description))
