@@ -18,18 +18,21 @@ from samplewise.formats.nanopore.layout import read_parts
 from samplewise.formats.nanopore.sequences import encode, read_fasta, reverse_complement, spell
 from samplewise.formats.nanopore.signals import Read, read_signals
 from samplewise.recipes import basecaller
-from samplewise.recipes.basecaller import crf, focal, objective
+from samplewise.recipes.basecaller import compiled, crf, ctc, focal, objective
 from samplewise.recipes.basecaller.calling import Caller
-from samplewise.recipes.basecaller.decoding import beam_search, decode, greedy, qualities
+from samplewise.recipes.basecaller.decoding import decode, greedy, qualities
 from samplewise.recipes.basecaller.genome import MARGIN, Genome
 from samplewise.recipes.basecaller.learners import build_learners
 from samplewise.recipes.basecaller.muon import orthogonalise
+from samplewise.recipes.basecaller.normalisation import NORMALISATIONS, by_median, by_range
 from samplewise.recipes.basecaller.scoring import Identities
 from samplewise.recipes.basecaller.simulator import Simulator
-from samplewise.recipes.basecaller.windows import Pad, ReadWindows, normalise
+from samplewise.recipes.basecaller.windows import Pad, ReadWindows
 from tests.formats import nanopore_files as files
 from tests.recipes.tiny.basecaller import SMALL
 from tests.support import cli, logged, shared, weights_of
+
+RANGE = NORMALISATIONS["range"]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +47,7 @@ def train(data, run, *flags, status=0):
 
 @pytest.fixture(scope="module")
 def run(data, tmp_path_factory):
-    train(data, folder := tmp_path_factory.mktemp("run"), "--schedule", "200 steps", "--lr", 0.02)
+    train(data, folder := tmp_path_factory.mktemp("run"), "--head", "ctc", "--schedule", "200 steps", "--lr", 0.02)
     return folder
 
 
@@ -75,7 +78,7 @@ def test_the_baseline_is_another_basecaller_or_else_chance(run, data, tmp_path):
 
 
 def test_the_split_of_a_batch_does_not_matter(data, tmp_path):
-    flags = ["--schedule", "4 steps"]
+    flags = ["--schedule", "4 steps", "--precision", "fp32"]
     train(data, tmp_path / "whole", *flags)
     train(data, tmp_path / "cut", *flags, "--micro-batch", 3)
     train(data, tmp_path / "shared", *flags, "--workers", 2)
@@ -156,7 +159,7 @@ def sequence_probabilities(posteriors):
 
 
 def test_the_loss_is_focal_ctc_over_the_windows_that_fit():
-    model = network(width=4, layers=1, stride=4)
+    model = network(head="ctc", width=4, layers=1, stride=4)
     batch = Pad(16)([(np.ones(9), encode("AA")), (np.ones(8), encode("AA"))])
     loss = -math.log(sequence_probabilities(model(batch.signal)[0, :3].exp().tolist())[1, 1])
     values = objective(model, batch, gamma=2)
@@ -174,9 +177,28 @@ def test_muon_evens_out_the_singular_values_and_keeps_the_directions():
     assert ((core.diag() - 1).abs() < 0.35).all()
 
 
+def test_the_range_of_a_read_ignores_its_composition_its_spikes_and_its_pore():
+    random, levels = np.random.default_rng(0), np.linspace(-2, 2, 9)
+    even, skewed = (random.choice(levels, 5000, p=p / p.sum()) for p in (np.ones(9), np.linspace(1, 4, 9)))
+    other = np.concatenate([levels, skewed, np.full(300, 15)]) * 80 + 500
+    even = np.concatenate([levels, even])
+    np.testing.assert_allclose([by_range(even)[:9], by_range(other)[:9]], [levels, levels], atol=1e-5)
+    assert np.abs(by_median(even)[:9] - by_median(other)[:9]).max() > 0.3
+    assert all(np.isfinite(by_range(np.array(odd))).all() for odd in ([], [3], [3, 3], [0] * 500 + [9], [1, 2]))
+
+
+def test_fine_tuning_keeps_the_network_and_the_normalisation_of_its_origin(data, tmp_path):
+    for name in ("", "validation"):
+        files.write_chunks(tmp_path / "set" / name, [files.squiggle(files.random_letters(30, n)) for n in range(2)])
+    flags = ["--until", "1 step", "--simulated", 0]
+    train(tmp_path / "set", tmp_path / "old", *flags, "--state-bases", 2, "--activation", "silu")
+    done = train(data, tmp_path / "new", *flags, "--init-from", tmp_path / "old")
+    assert "all of them match" in done.err and "by each read's median" in done.err
+
+
 def test_windows_are_cut_at_label_boundaries_and_drawn_anew(data):
     read = read_parts(data).train[0]
-    windows, signal = ReadWindows([read], 100, fresh=True), normalise(read.signal)
+    windows, signal = ReadWindows([read], 100, RANGE, fresh=True), by_range(read.signal)
     batches = sw.Batches(windows, 64, shuffle=False, collate=list)
     starts = set()
     for epoch in range(4):
@@ -220,17 +242,17 @@ def test_simulated_signal_has_the_levels_of_its_bases(data, tmp_path):
     files.write_chunks(tmp_path, [files.squiggle(files.random_letters(30, seed)) for seed in range(2)])
     np.random.seed(0)
     for real in (reads, read_parts(tmp_path, tmp_path).train):
-        windows = [Simulator(table, genome, [], real, 30).draw() for _ in range(40)]
+        windows = [Simulator(table, genome, [], real, 30, RANGE).draw() for _ in range(40)]
         assert np.corrcoef([(np.median(signal[1:3]), bases[0]) for signal, bases in windows], rowvar=False)[0, 1] > 0.8
     files.write_levels(tmp_path / "other.tsv", {kmer: -level for kmer, level in files.LEVELS.items()})
     with pytest.raises(sw.UserError, match="does not describe these reads"):
-        Simulator(tmp_path / "other.tsv", genome, [], reads, 30)
+        Simulator(tmp_path / "other.tsv", genome, [], reads, 30, RANGE)
 
 
 def test_a_wide_beam_finds_what_brute_force_does():
     posteriors = np.random.default_rng(0).dirichlet([1.5, 1, 1, 0.3, 0.3], (40, 4))
     best = [sequence_probabilities(row).most_common(1)[0][0] for row in posteriors.tolist()]
-    assert [tuple(path[path > 0]) for path in beam_search(posteriors, 341)] == best
+    assert [tuple(path[path > 0]) for path in (decode(row, 341) for row in posteriors)] == best
     assert [tuple(path[path > 0]) for path in greedy(posteriors)] != best
 
 
@@ -249,8 +271,10 @@ def plain_beam_search(posteriors, width):
 
 def test_a_narrow_beam_over_segments_of_reads_agrees_with_the_textbook_search():
     reads = [np.random.default_rng(frames).dirichlet([0.4] * 5, frames) for frames in (0, 1, 50, 120)]
-    assert [tuple(path[path > 0]) for path in decode(reads, 4)] == [plain_beam_search(read, 4) for read in reads]
-    [path] = decode([np.concatenate([reads[3], np.eye(5)[:1], reads[2]])], 4)
+    assert [tuple(path[path > 0]) for path in (decode(read, 4) for read in reads)] == [
+        plain_beam_search(read, 4) for read in reads
+    ]
+    path = decode(np.concatenate([reads[3], np.eye(5)[:1], reads[2]]), 4)
     assert tuple(path[path > 0]) == plain_beam_search(reads[3], 4) + plain_beam_search(reads[2], 4)
 
 
@@ -263,7 +287,7 @@ def test_qualities_fall_with_the_posteriors():
 class Pointwise(nn.Module):
     """A frame depends on one sample alone, so windows must make no difference."""
 
-    stride = 3
+    stride, is_crf = 3, False
 
     def __init__(self):
         super().__init__()
@@ -278,10 +302,10 @@ class Pointwise(nn.Module):
 def test_stitched_frames_are_those_of_the_whole_read(window, overlap):
     model, random = Pointwise(), np.random.default_rng(0)
     reads = [Read(str(size), random.normal(size=size)) for size in (2, 29, 30, 0, 31, 200, 61)]
-    stitched = list(Caller(model, 1, window, overlap, batch=4).posteriors(reads))
+    stitched = list(Caller(model, RANGE, 1, window, overlap, batch=4).posteriors(reads))
     assert set(model.batches[:-1]) == {4} and [read.id for read, _ in stitched] == [read.id for read in reads]
     for read, posteriors in stitched:
-        whole = model(torch.from_numpy(normalise(read.signal))[None])[0].exp().detach()
+        whole = model(torch.from_numpy(by_range(read.signal))[None])[0].exp().detach()
         np.testing.assert_allclose(posteriors, whole, atol=1e-6)
 
 
@@ -294,7 +318,7 @@ def test_reads_are_let_go_as_they_are_called(samples, count):
             alive[number] = read = Read(str(number), signal[: samples if number else 10])
             yield read
 
-    held = [len(alive) for _ in Caller(Pointwise(), 1).calls(reads())]
+    held = [len(alive) for _ in Caller(Pointwise(), RANGE, 1).calls(reads())]
     assert len(held) == count and max(held) < count / 3
 
 
@@ -342,7 +366,7 @@ def test_a_bam_holds_the_calls_and_where_they_lie_in_the_signal(run, data, tmp_p
 
 def test_a_crf_learns_from_a_mapped_run_and_knows_its_chemistry(tmp_path):
     files.write_run(tmp_path / "data")
-    run, flags = tmp_path / "run", ["--head", "crf", "--schedule", "200 steps", "--lr", 0.02]
+    run, flags = tmp_path / "run", ["--schedule", "200 steps", "--lr", 0.02]
     assert "R9.4.1 at 4,000" in train(tmp_path / "data", run, *flags).err
     metrics = json.loads(cli("eval", run, "--json").out)
     assert metrics["identity"] > 0.8 and metrics["baseline_identity"] == pytest.approx(117 / 118)
@@ -363,29 +387,78 @@ def test_a_flag_names_the_chemistry_of_files_that_have_none(data, tmp_path):
 
 
 def test_the_crfs_loss_and_gradient_are_those_of_all_its_paths():
-    scores = torch.randn(3, 5, crf.MOVES, dtype=torch.float64, requires_grad=True)
+    logits = torch.randn(3, 5, 256, dtype=torch.float64, requires_grad=True)
+    scores = crf.bounded(logits)
     rows, frames, expected = [encode("CGTT"), encode("G"), encode("ACGTA")], [5, 2, 4], []
     for row, bases, count in zip(scores, rows[:2], frames, strict=False):
         paths = np.array(list(itertools.product(range(5), repeat=count)))  # 0 stays
-        states, totals = np.arange(crf.STATES)[:, None], 0
+        states, totals = np.arange(64)[:, None], 0
         for frame, base in zip(row, paths.T, strict=False):
-            moves = (4 * states + base - 1) % crf.MOVES
+            moves = (4 * states + base - 1) % 256
             totals = totals + frame[moves] * torch.tensor(base > 0)
-            states = np.where(base > 0, moves % crf.STATES, states)
+            states = np.where(base > 0, moves % 64, states)
         true = totals[:, [path[path > 0].tolist() == bases.tolist() for path in paths]]
-        expected.append(totals.logsumexp((0, 1)) - true.mean(0).logsumexp(0) - math.log(crf.STATES))
+        expected.append(totals.logsumexp((0, 1)) - true.mean(0).logsumexp(0) - math.log(64))
         assert expected[-1] >= totals.logsumexp((0, 1)) - true.logsumexp((0, 1)) > 0
     batch = Pad(1)([(np.zeros(1), bases) for bases in rows])
-    losses, expected = crf.loss(scores, torch.tensor(frames), batch.bases, batch.lengths), torch.stack(expected)
+    losses, expected = crf.loss(logits, torch.tensor(frames), batch.bases, batch.lengths), torch.stack(expected)
     torch.testing.assert_close(losses, torch.cat([expected, torch.zeros(1)]))
-    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), scores) for each in (losses, expected)))
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), logits) for each in (losses, expected)))
 
 
-def test_the_crf_calls_a_repeat_with_no_blank_between():
-    scores = torch.full((1, 5, crf.MOVES), -7.0)
+def assert_same_losses(loss, outputs, *labels):
+    """Float32 takes the compiled kernels, and float64 the recursions in PyTorch."""
+    results, weights = [], torch.rand(len(outputs))
+    for dtype in (torch.float32, torch.float64):
+        losses = loss(leaf := outputs.to(dtype).clone().requires_grad_(), *labels)
+        results.append((losses.double(), torch.autograd.grad((losses * weights).sum(), leaf)[0].double()))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-4)
+
+
+def ctc_of_logits(logits, *labels):
+    return ctc.loss(logits.log_softmax(-1), *labels)
+
+
+@pytest.mark.parametrize("outputs", [5, 16, 256, 1024])
+@pytest.mark.parametrize("spread", [0.1, 2, 20])
+def test_the_compiled_losses_agree_with_pytorchs(outputs, spread):
+    torch.manual_seed(outputs)
+    logits, bases = spread * torch.randn(7, 60, outputs), torch.randint(1, 5, (7, 25))
+    frames, lengths = torch.tensor([60, 60, 1, 1, 50, 9, 31]), torch.tensor([25, 2, 1, 0, 0, 5, 16])
+    if outputs > 5:
+        lengths[4:6] = torch.tensor([1, 10])  # too many for its frames
+    assert_same_losses(ctc_of_logits if outputs == 5 else crf.loss, logits, frames, bases, lengths)
+
+
+@pytest.mark.parametrize(("head", "outputs"), [("ctc", 5), ("crf", 16)])
+def test_labels_too_unlikely_for_scaled_probabilities_get_their_loss_from_logarithms(head, outputs):
+    logits = torch.zeros(1, 1200, outputs)
+    logits[:, :, 1:] = -12  # no base at all, where the labels have one at every other frame
+    labels = torch.tensor([1200]), torch.tensor([[1, 2, 3, 4] * 150]), torch.tensor([600])
+    assert compiled.losses(head, logits, *labels) is None
+    loss = ctc_of_logits if head == "ctc" else crf.loss
+    assert float(loss(logits, *labels)) == pytest.approx(float(loss(logits.double(), *labels)), rel=1e-4)
+    assert loss(torch.full_like(logits, torch.nan), *labels).isnan().all()
+
+
+@pytest.mark.parametrize("outputs", [16, 1024])
+def test_the_compiled_decoder_agrees_with_pytorchs_on_any_number_of_threads(outputs, monkeypatch):
+    torch.manual_seed(0)
+    logits, frames = torch.randn(4, 40, outputs) - 0.5, torch.tensor([40, 1, 17, 40])
+    is_real = torch.arange(40) < frames[:, None]
+    paths, sureness = crf.best_calls(logits, frames)
+    expected = [each[is_real] for each in crf.best_calls(logits.double(), frames)]
+    torch.testing.assert_close([paths[is_real], sureness[is_real].double()], expected, rtol=1e-4, atol=1e-6)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    torch.testing.assert_close(crf.best_calls(logits, frames), (paths, sureness), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_crf_calls_a_repeat_with_no_blank_between(dtype):
+    logits = torch.full((1, 5, 256), -9, dtype=dtype)
     for frame, kmer in {0: "0123", 2: "1233", 3: "2333", 4: "3331"}.items():
-        scores[0, frame, int(kmer, 4)] = 9
-    path, posteriors = crf.best_calls(scores)
+        logits[0, frame, int(kmer, 4)] = 9
+    path, posteriors = crf.best_calls(logits, torch.tensor([5]))
     assert spell(path[0].numpy()) == "TNTTC" and posteriors.min() > 0.9
 
 

@@ -227,9 +227,11 @@ def test_basecaller(head):
     model = Exported("basecaller", "--head", head, steps=20)
     current = np.loadtxt("data/chiron/valid/v.signal").ravel()[:600]
     np.savetxt("new.signal", current, "%d")
-    [factor] = model.says("(x - median) / (# * median absolute deviation)")
-    centred = current - np.median(current)
-    [[scores]] = model(signal=np.float32(centred / (factor * np.median(abs(centred))))[None]).values()
+    scale, offset = model.says("# * (x - low) / (high - low) - #")
+    limit, factor = model.says("1st and 99th percentiles of the samples within # * # median absolute deviations")
+    distance = abs(current - np.median(current))
+    low, high = np.percentile(current[distance < limit * factor * np.median(distance)], [1, 99])
+    [[scores]] = model(signal=np.float32(scale * (current - low) / (high - low) - offset)[None]).values()
     bases = crf_call(scores, lines_of("labels.txt")) if head == "crf" else collapsed(scores, "labels.txt")
     assert bases == predicted("new.signal", "--beam", 1, "--window", 600).splitlines()[1] != ""
 

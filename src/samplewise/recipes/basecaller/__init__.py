@@ -24,22 +24,22 @@ from samplewise.formats.nanopore.signals import SUFFIXES, Read, check_readable, 
 from samplewise.formats.paths import expand, files_under
 from samplewise.formats.summary import note, say_read
 from samplewise.recipes._shared.baselines import if_possible
-from samplewise.recipes._shared.ctc import ctc_loss
 from samplewise.recipes._shared.learners import build_learner
-from samplewise.recipes.basecaller import crf
+from samplewise.recipes.basecaller import crf, ctc
 from samplewise.recipes.basecaller.calling import Call, Caller
-from samplewise.recipes.basecaller.crf import STATE_BASES
 from samplewise.recipes.basecaller.decoding import greedy
 from samplewise.recipes.basecaller.learners import build_learners
-from samplewise.recipes.basecaller.model import CrfNetwork, Network, build_model
+from samplewise.recipes.basecaller.model import Network, build_model
 from samplewise.recipes.basecaller.muon import Muon
 from samplewise.recipes.basecaller.parts import (
     chemistries_in,
     chemistries_of,
+    choose_normalisation,
     count_misfits,
     divided,
     fingerprint,
     fit_their_frames,
+    normalisation_of,
     simulation,
     summary_of,
     window_of,
@@ -99,17 +99,17 @@ def focal(loss: Tensor, gamma: float) -> Tensor:
 
 def objective(model: Network, batch: Batch, *, gamma: float = 0.0) -> dict[str, Any]:
     """A window whose bases need more frames than it has is left out of the loss, and counted."""
-    scores, is_crf = model(batch.signal), isinstance(model, CrfNetwork)
+    scores, is_crf = model(batch.signal), model.is_crf
     frames = -(-batch.samples // model.stride)
     fits = fit_their_frames(batch.bases, batch.lengths, frames, is_crf=is_crf)
     if is_crf:
         losses = crf.loss(scores, frames, batch.bases, batch.lengths)
     else:
-        losses = ctc_loss(scores, batch.bases, frames, batch.lengths * fits, reduction="none")
+        losses = ctc.loss(scores, frames, batch.bases, batch.lengths * fits)
     values = {"loss": sw.mean(focal(losses, gamma), mask=fits), "left_out": ~fits}
     if not model.training:
         scores = scores.detach()
-        paths = crf.best_calls(crf.within(scores, frames))[0].cpu().numpy() if is_crf else greedy(scores.cpu().numpy())
+        paths = crf.best_calls(scores, frames)[0].cpu().numpy() if is_crf else greedy(scores.cpu().numpy())
         rows = zip(paths, frames.tolist(), batch.bases.cpu().numpy(), batch.lengths.tolist(), strict=True)
         edits = [edit_distance(path[:end][path[:end] > 0], bases[:length]) for path, end, bases, length in rows]
         values["edit_distance"] = losses.new_tensor(edits) / batch.lengths.clamp_min(1)
@@ -123,7 +123,8 @@ def train(run: sw.Run[Any]) -> None:
     chemistries = chemistries_in(settings, parts.train) or chemistries_of(run)
     run.facts["chemistries"] = [list(each) for each in chemistries]
     window, valid_window = (window_of(part, settings) for part in (parts.train, parts.valid))
-    windows = windows_of(parts.train, window, fresh=True)
+    normalisation = choose_normalisation(run, parts)
+    windows = windows_of(parts.train, window, normalisation, fresh=True)
     facts = {
         "train": summary_of(parts.train, parts.source),
         "validation": summary_of(parts.valid, settings.validation or parts.source) if parts.valid else _NO_VALIDATION,
@@ -131,7 +132,7 @@ def train(run: sw.Run[Any]) -> None:
         "test reads": str(layout.references_of(settings.data) or ""),
         "signal": "as normalised in the chunks"
         if isinstance(parts.train, Chunks)
-        else "normalised by each read's median and MAD",
+        else f"normalised by each read's {run.facts['normalisation']}",
         "chemistry": "; ".join(map(str, chemistries)) or "unknown, so calling cannot check it; give --flow-cell",
         "windows": count_misfits(parts.train, window, settings.stride, is_crf=settings.head == "crf"),
     }
@@ -139,7 +140,7 @@ def train(run: sw.Run[Any]) -> None:
     if "model_json" in run.given and settings.model_json is not None:
         run.remember(model_json=read_model_json(settings.model_json))
 
-    share, simulator = simulation(settings, parts, window)
+    share, simulator = simulation(settings, parts, window, normalisation)
     run.remember(simulated=share, simulator=simulator and simulator.fingerprint)
     if simulator is not None:
         windows = Mixture(windows, simulator, share)
@@ -154,7 +155,9 @@ def train(run: sw.Run[Any]) -> None:
     trainer = run.trainer(model, partial(objective, gamma=settings.focal_gamma), build_learners(model, settings))
     options: dict[str, Any] = {}
     if parts.valid:
-        held_out = run.batches(windows_of(parts.valid, valid_window, fresh=False), collate=Pad(valid_window))
+        held_out = run.batches(
+            windows_of(parts.valid, valid_window, normalisation, fresh=False), collate=Pad(valid_window)
+        )
         options = {"validation": held_out, "best": "min edit_distance"}
     run.fit(trainer, run.batches(windows, collate=Pad(window)), until=settings.schedule, **options)
 
@@ -162,7 +165,8 @@ def train(run: sw.Run[Any]) -> None:
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     truths, reads, rivals = scored_reads(run)
     scores, shown, scored = Identities(), None, {}
-    for call in Caller(run.load(build_model(run)), run.settings.beam).calls(checked(reads, run, rna=run.settings.rna)):
+    caller = Caller(run.load(build_model(run)), normalisation_of(run), run.settings.beam, autocast=run.autocast)
+    for call in caller.calls(checked(reads, run, rna=run.settings.rna)):
         scores.add(call.bases, call.qualities, truths[call.read.id])
         shown, scored[call.read.id] = shown or call, truths[call.read.id]
     if run.workers.is_leader and shown is not None:
@@ -179,7 +183,15 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> int:
         check_readable(path)
     rna = options.rna or run.settings.rna
     form = format_of(options)
-    caller = Caller(run.load(build_model(run)), options.beam, options.window, options.overlap, options.batch)
+    caller = Caller(
+        run.load(build_model(run)),
+        normalisation_of(run),
+        options.beam,
+        options.window,
+        options.overlap,
+        options.batch,
+        run.autocast,
+    )
     damaged = 0
 
     def pass_over(error: sw.UserError) -> None:
@@ -202,27 +214,32 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> int:
 
 def export(run: sw.Run[Settings]) -> sw.Export:
     model, rna = run.load(build_model(run)), run.settings.rna
-    if run.settings.head == "crf":
-        output, labels = (
-            "scores",
-            ["".join(each) for each in product("ACGU" if rna else "ACGT", repeat=STATE_BASES + 1)],
+    if model.is_crf:
+        k = run.settings.state_bases
+        output, labels = "scores", [*map("".join, product("ACGU" if rna else "ACGT", repeat=k + 1))]
+        decoding = (
+            f"A path's state is its last {k} bases, and it may begin and end in any. At each row it stays, which "
+            f"scores 0, or moves: the column of a {k + 1}-mer scores the move from its first {k} bases to its last "
+            f"{k}, and calls its last base. The best path (Viterbi) is a good call. `samplewise predict` does better: "
+            "it finds each move's and each stay's posterior by forward-backward, and takes the path with the highest "
+            "product of those."
         )
     else:
         output, labels = "log_posteriors", ["<blank>", *spell(np.arange(1, 5), rna=rna)]
+        decoding = "Take the likeliest of each row, merge repeats, and drop `<blank>`. `predict` searches a beam."
     pore = " or ".join(map(str, chemistries_of(run))) or "the pore of the training reads"
-    decoding = "Take the likeliest of each row, merge repeats, and drop `<blank>`."
-    if run.settings.head == "crf":
-        decoding = "They score a step into that k-mer, and staying scores 0; take the best path."
     return sw.Export(
-        model,
+        crf.Scores(model) if model.is_crf else model,
         inputs={"signal": torch.randn(2, 48 * model.stride)},
         outputs=[output],
         dynamic={"signal": {0: "batch", 1: "samples"}},
         documents={"labels.txt": "\n".join([*labels, ""])},
         instructions=(
-            "- `signal` is the raw current as (x - median) / (1.4826 * median absolute deviation), both taken "
+            f"- `signal` is the raw current as {normalisation_of(run).formula}, all taken "
             f"over the whole read. It must be from {pore}.\n"
             f"- `{output}` has a row for every {model.stride} samples, and a column for each line of "
-            f"`labels.txt`. {decoding}" + " RNA comes out from its 3' end, so reverse it." * rna
+            f"`labels.txt`. {decoding} It cuts reads into overlapping windows, so a few bases differ."
+            + " RNA comes out from its 3' end, so reverse it."
+            * rna
         ),
     )

@@ -1,9 +1,11 @@
 """Calling whole reads as a stream: overlapping windows, batched across reads, and stitched on frames."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, starmap
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +13,8 @@ import torch
 from samplewise.formats.nanopore.signals import Read
 from samplewise.recipes.basecaller import crf
 from samplewise.recipes.basecaller.decoding import decode, phred, qualities
-from samplewise.recipes.basecaller.model import CLASSES, CrfNetwork, Network
-from samplewise.recipes.basecaller.windows import normalise
-
-_FRAMES_PER_SEARCH = 100_000
-_READS_PER_SEARCH = 1000
+from samplewise.recipes.basecaller.model import CLASSES, Network
+from samplewise.recipes.basecaller.normalisation import Normalisation
 
 
 @dataclass(frozen=True)
@@ -51,34 +50,29 @@ class Caller:
     """It holds a batch of windows and the few reads that they belong to, however many reads there are."""
 
     model: Network
+    normalisation: Normalisation
     beam: int
     window: int = 1800
     overlap: int = 120
     batch: int = 32
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def calls(self, reads: Iterable[Read]) -> Iterator[Call]:
         """Yield a call for each read, in order. That of an empty or a flat read has no bases."""
-        group, frames = [], 0
-        for read, posteriors in self.posteriors(reads):
-            group.append((read, posteriors))
-            frames += len(posteriors)
-            if frames >= _FRAMES_PER_SEARCH or len(group) == _READS_PER_SEARCH:
-                yield from self._decode(group)
-                group, frames = [], 0
-        yield from self._decode(group)
+        return starmap(self._decode, self.posteriors(reads))
 
     def posteriors(self, reads: Iterable[Read]) -> Iterator[tuple[Read, np.ndarray]]:
         """Yield each read with the probabilities [frames, 5] of all its frames.
 
         A CRF is decoded in its windows, and gives [frames, 2]: the base that begins there, and its state's posterior.
         """
-        columns = 2 if isinstance(self.model, CrfNetwork) else CLASSES
+        columns = 2 if self.model.is_crf else CLASSES
         stride = self.model.stride
         window = -(-self.window // stride)
         unfinished: deque[_Unfinished] = deque()
         queued: list[tuple[_Unfinished, np.ndarray, int, slice]] = []
         for read in reads:
-            signal = normalise(read.signal)
+            signal = self.normalisation.apply(read.signal)
             frames = -(-len(signal) // stride) if signal.any() else 0
             tiles = tile(frames, window, min(self.overlap // stride, window - 1))
             unfinished.append(entry := _Unfinished(read, np.empty((frames, columns), np.float32), len(tiles)))
@@ -100,22 +94,23 @@ class Caller:
         signals = torch.zeros(len(queued), samples)
         for row, (_, signal, _, _) in zip(signals.numpy(), queued, strict=True):
             row[: len(signal)] = signal
-        scores = self.model(signals.to(next(self.model.parameters())))
-        is_crf = isinstance(self.model, CrfNetwork)
-        outputs = (torch.stack(crf.best_calls(scores), 2) if is_crf else scores.exp()).cpu().numpy()
+        with self.autocast():
+            scores = self.model(signals.to(next(self.model.parameters())))
+        if self.model.is_crf:
+            paths, sureness = crf.best_calls(scores, torch.full((len(scores),), scores.shape[1], device=scores.device))
+            # A state is wrong if any of its bases is.
+            outputs = torch.stack([paths, sureness ** (1 / crf.state_bases(scores))], 2).cpu().numpy()
+        else:
+            outputs = scores.exp().cpu().numpy()
         for output, (entry, _, start, kept) in zip(outputs, queued, strict=True):
             entry.posteriors[kept] = output[kept.start - start : kept.stop - start]
             entry.windows_left -= 1
         queued.clear()
 
-    def _decode(self, group: list[tuple[Read, np.ndarray]]) -> Iterator[Call]:
-        if isinstance(self.model, CrfNetwork):
-            for read, calls in group:
-                frames = np.flatnonzero(calls[:, 0])
-                # A state is wrong if any of its bases is.
-                surest = np.maximum.reduceat(calls[:, 1], frames) ** (1 / crf.STATE_BASES)
-                yield Call(read, calls[frames, 0].astype(np.uint8), phred(surest), frames * self.model.stride)
-            return
-        for (read, posteriors), path in zip(group, decode([each for _, each in group], self.beam), strict=True):
-            frames = np.flatnonzero(path)
-            yield Call(read, path[frames], qualities(posteriors, path), frames * self.model.stride)
+    def _decode(self, read: Read, posteriors: np.ndarray) -> Call:
+        path = posteriors[:, 0].astype(np.uint8) if self.model.is_crf else decode(posteriors, self.beam)
+        frames = np.flatnonzero(path)
+        scores = (
+            phred(np.maximum.reduceat(posteriors[:, 1], frames)) if self.model.is_crf else qualities(posteriors, path)
+        )
+        return Call(read, path[frames], scores, frames * self.model.stride)

@@ -23,17 +23,18 @@ def build_learners(model: Network, settings: Any) -> list[sw.Learner]:
     clip = settings.max_grad_norm and (sw.GlobalNorm if settings.clip_by == "global" else sw.TensorNorm)(
         settings.max_grad_norm
     )
-    own = [sw.Learner(optimizer, lr=rate, clip=clip) for optimizer in _optimizers(model, settings.optimizer)]
+    own = [sw.Learner(optimizer, lr=rate, clip=clip) for optimizer in _optimizers(model, settings)]
     return own or [build_learner(settings.optimizer, model.parameters(), peak=settings.lr, lr=rate, clip=clip)]
 
 
-def _optimizers(model: Network, name: str) -> list[torch.optim.Optimizer]:
+def _optimizers(model: Network, settings: Any) -> list[torch.optim.Optimizer]:
     """Return the rules that differ from those of the same name in other recipes, and nothing for the rest."""
-    if name == "muon":
+    if (name := settings.optimizer) == "muon":
         matrices = [each for each in model.parameters() if each.ndim > 1 and min(each.flatten(1).shape) > 16]
         others = [each for each in model.parameters() if not any(each is matrix for matrix in matrices)]
         adam = torch.optim.Adam(others, betas=(0.9, 0.99))
-        return [Muon(matrices, weight_decay=_WEIGHT_DECAY), adam] if matrices else [adam]
+        dtype = torch.bfloat16 if settings.precision == "bf16" else None
+        return [Muon(matrices, weight_decay=_WEIGHT_DECAY, dtype=dtype), adam] if matrices else [adam]
     kinds: dict[str, Any] = {
         "sgd": torch.optim.SGD,
         "momentum": partial(torch.optim.SGD, momentum=0.9, nesterov=True),

@@ -19,6 +19,7 @@ from samplewise.formats.nanopore.sequences import read_fasta
 from samplewise.formats.nanopore.signals import read_signals
 from samplewise.formats.paths import files_under
 from samplewise.recipes._shared.splits import Pool, Rows, picked
+from samplewise.recipes.basecaller.normalisation import NORMALISATIONS, Normalisation
 from samplewise.recipes.basecaller.settings import SIMULATED, Settings
 from samplewise.recipes.basecaller.simulator import Simulator
 from samplewise.recipes.basecaller.windows import Pad, frames_needed, windows_of
@@ -91,11 +92,27 @@ def chemistries_in(settings: Any, train: layout.Part) -> list[Chemistry]:
     return sorted(known - {UNKNOWN})
 
 
+def choose_normalisation(run: sw.Run[Any], parts: layout.Parts) -> Normalisation:
+    """Bonito's chunks come normalised by their reads' medians, so a model that learns from them keeps to that."""
+    has_chunks = isinstance(parts.train, Chunks) or isinstance(parts.valid, Chunks)
+    if "normalisation" not in run.facts:
+        origin = run.settings.init_from
+        theirs = run.facts_of(origin) if origin and (origin / "facts.json").is_file() else {}
+        run.remember(normalisation="median" if has_chunks else theirs.get("normalisation", "range"))
+    return normalisation_of(run)
+
+
+def normalisation_of(run: sw.Run[Any]) -> Normalisation:
+    return NORMALISATIONS[run.facts["normalisation"]]
+
+
 def fit_their_frames(bases: Tensor, lengths: Tensor, frames: Any, *, is_crf: bool) -> Tensor:
     return (lengths if is_crf else frames_needed(bases, lengths)).le(frames)
 
 
-def simulation(settings: Any, parts: layout.Parts, window: int) -> tuple[float, Simulator | None]:
+def simulation(
+    settings: Any, parts: layout.Parts, window: int, normalisation: Normalisation
+) -> tuple[float, Simulator | None]:
     is_asked_for = settings.simulated or settings.genome or settings.pore_model
     if settings.simulated == 0 or settings.rna:
         return 0.0, None
@@ -111,7 +128,7 @@ def simulation(settings: Any, parts: layout.Parts, window: int) -> tuple[float, 
     held_out = [*_labels(parts.valid), *_labels(parts.test)]
     if (references := layout.references_of(settings.data)) is not None:
         held_out += read_fasta(references).values()
-    return settings.simulated or SIMULATED, Simulator(pore_model, genome, held_out, parts.train, window)
+    return settings.simulated or SIMULATED, Simulator(pore_model, genome, held_out, parts.train, window, normalisation)
 
 
 def _labels(part: layout.Part) -> Iterator[np.ndarray]:
@@ -128,7 +145,7 @@ def count_misfits(part: layout.Part, window: int, stride: int, *, is_crf: bool) 
         blocks = ((window, bases.astype(np.uint8), lengths) for bases, lengths in part.label_blocks())
         labels = ((samples, torch.from_numpy(bases), torch.from_numpy(lengths)) for samples, bases, lengths in blocks)
     else:
-        cuts = (windows_of([read], window, fresh=False) for read in part)
+        cuts = (windows_of([read], window, NORMALISATIONS["median"], fresh=False) for read in part)
         batches = (Pad(window)([each[index] for index in range(len(each))]) for each in cuts)
         labels = ((batch.samples, batch.bases, batch.lengths) for batch in batches)  # type: ignore[misc]
     fits = torch.cat(

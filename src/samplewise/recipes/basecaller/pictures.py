@@ -8,8 +8,8 @@ from samplewise.errors import require
 from samplewise.formats.nanopore.sequences import spell
 from samplewise.formats.outputs import claim
 from samplewise.recipes.basecaller.calling import Call
+from samplewise.recipes.basecaller.normalisation import by_median
 from samplewise.recipes.basecaller.scoring import Identities
-from samplewise.recipes.basecaller.windows import normalise
 
 _SAMPLES_SHOWN = 400
 _FEWEST_BASES = 30
@@ -21,7 +21,7 @@ def plot_calls(path: Path, call: Call, scores: Identities, *, rna: bool) -> None
     trace, calibration = figure.subplots(1, 2, width_ratios=(2.6, 1))
 
     first = max(0, (len(call.read.signal) - _SAMPLES_SHOWN) // 2)
-    shown = normalise(call.read.signal)[first : first + _SAMPLES_SHOWN]
+    shown = by_median(call.read.signal)[first : first + _SAMPLES_SHOWN]
     trace.plot(first + np.arange(len(shown)), shown, color="0.2", linewidth=0.9)
     is_shown = (call.starts >= first) & (call.starts < first + len(shown))
     bases = call.bases[is_shown]

@@ -13,6 +13,7 @@ from samplewise.recipes._shared.splits import SplitFacts
 
 _PRESETS: dict[str | None, dict[str, Any]] = {
     "fast": {
+        "head": "crf",
         "model": "lstm",
         "layers": 4,
         "width": 128,
@@ -22,11 +23,12 @@ _PRESETS: dict[str | None, dict[str, Any]] = {
         "batch": 32,
         "optimizer": "muon",
         "decay": "linear",
-        "schedule": "15000 steps",
+        "schedule": "40000 steps",
         "max_grad_norm": 50.0,
         "focal_gamma": 0.0,
     },
     "chiron": {
+        "head": "ctc",
         "model": "lstm",
         "layers": 3,
         "width": 100,
@@ -64,8 +66,10 @@ class Settings(RecipeSettings):
     """
 
     may_change = ("beam", "flow_cell", "sample_rate")
+    inherited = ("head", "state_bases", "activation", "residual")
     old_names: ClassVar = {"cell": "model", "clip": "max_grad_norm"}
 
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     validation: Path | None = None
     """Labelled signal of other reads, in either format. By default the data's own part, or one read in 20."""
     rna: bool = False
@@ -84,6 +88,10 @@ class Settings(RecipeSettings):
     """Channels of the convolutions."""
     stride: int | None = None
     """Samples per frame. There should be about three frames to a base."""
+    activation: Literal["sine", "silu"] = "sine"
+    """What follows the fast network's first convolution. Sines of many frequencies tell close levels apart sooner."""
+    residual: bool = True
+    """Add each recurrent layer's input to its output, in the fast network."""
     window: int | None = None
     """Samples per training window. Bonito's chunks keep their own length."""
     batch: int | None = None  # type: ignore[assignment]
@@ -114,8 +122,10 @@ class Settings(RecipeSettings):
     """How often to validate, as in '500 steps' or '2 epochs'."""
     beam: int = _BEAM
     """The beam width of eval. 1 is greedy."""
-    head: Literal["ctc", "crf"] = "ctc"
-    """CTC scores each frame on its own. A CRF scores moves from one 3-mer to the next, as in Bonito."""
+    head: Literal["ctc", "crf"] | None = None
+    """A CRF scores moves from one k-mer to the next, as in Bonito. CTC, Chiron's head, scores each frame alone."""
+    state_bases: int = 3
+    """The bases in a CRF's state. Each one more makes the head four times as large."""
     bam: Path | None = None
     """The mapped calls of the raw reads in --data, with move tables: a BAM file or a folder. By default, in --data."""
     reference: Path | None = None
@@ -146,6 +156,7 @@ class Settings(RecipeSettings):
         self.check_range("max_grad_norm", 1e-12)
         self.check_sizes("max_reads", "sample_rate")
         self.check_range("min_identity", 0, 1)
+        self.check_range("state_bases", 1, 6)
         _check_beam(self.beam)
         if not all(0 < share < 1 for share in self.drops):
             raise sw.UserError(f"--drops={self.drops} is out of range; give shares between 0 and 1, as in 0.66 0.83")
@@ -202,6 +213,7 @@ class Facts(SplitFacts):
     valid: str
     """Each split's size and checksum."""
     chemistries: list[list[Any]]
+    normalisation: Literal["median", "range"]
     simulated: float
     simulator: str | None
     model_json: NotRequired[dict[str, Any]]

@@ -6,6 +6,7 @@ dwell times and transitions. Otherwise these are drawn from simple distributions
 
 import zlib
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,8 @@ from samplewise.formats.nanopore.levels import read_levels
 from samplewise.formats.nanopore.mapped import MappedRead
 from samplewise.formats.nanopore.sequences import kmer_numbers
 from samplewise.recipes.basecaller.genome import Genome
-from samplewise.recipes.basecaller.windows import Window, Windows, cut, normalise
+from samplewise.recipes.basecaller.normalisation import NORMALISATIONS, Normalisation
+from samplewise.recipes.basecaller.windows import Window, Windows, cut
 
 PIECE = 3
 """Bases in a row that are borrowed from one place."""
@@ -27,7 +29,7 @@ _PACE_BASES = 41
 _MOST_LENT = 2_000_000
 _LEAST_CORRELATION = 0.7
 # In units of the normalised signal, as measured on R9.4 reads.
-_GAIN_SPREAD, _SHIFT_SPREAD, _LEVEL_NOISE, _SAMPLE_NOISE = 0.05, 0.05, 0.1, 0.12
+_LEVEL_NOISE, _SAMPLE_NOISE = 0.1, 0.12
 
 
 class Synthetic:
@@ -103,10 +105,20 @@ class Borrowed:
 class Simulator:
     """Draws windows with NumPy's global generator, which the engine seeds for each example."""
 
-    def __init__(self, table: Path, genome: Path, held_out: Iterable[np.ndarray], real: Part, samples: int) -> None:
+    def __init__(
+        self,
+        table: Path,
+        genome: Path,
+        held_out: Iterable[np.ndarray],
+        real: Part,
+        samples: int,
+        normalisation: Normalisation,
+    ) -> None:
         read = read_levels(table)
-        levels = normalise(read.means)
+        levels = normalisation.apply(read.means)
         self._samples = samples
+        # Synthetic signal is not fitted to the reads' scale, so it keeps the wider spread.
+        self._spreads = NORMALISATIONS["median"]
         self._voice: Synthetic | Borrowed
         if isinstance(real, Chunks):
             dwell = real.samples / max(1.0, real.usual_length())
@@ -114,8 +126,11 @@ class Simulator:
         else:
             lenders = _lenders(real, read.k + PIECE, table)
             dwell = sum(np.ptp(each.edges) for each in lenders) / sum(len(each.bases) for each in lenders)
-            is_rough = isinstance(real[0], MappedRead)
-            self._voice = Synthetic(levels, read.k, dwell) if is_rough else Borrowed(levels, read.k, lenders, table)
+            if isinstance(real[0], MappedRead):  # move tables place the bases only roughly
+                self._voice = Synthetic(levels, read.k, dwell)
+            else:
+                lenders = [replace(each, signal=normalisation.apply(each.signal)) for each in lenders]
+                self._voice, self._spreads = Borrowed(levels, read.k, lenders, table), normalisation
         self.genome = Genome(genome, held_out, int(1.5 * samples / max(1, dwell)) + read.k + 2 * PIECE)
         self.fingerprint = f"{self.genome.usable} bases, levels of checksum {zlib.crc32(read.means.tobytes()):08x}"
 
@@ -123,7 +138,8 @@ class Simulator:
         bases = self.genome.draw()
         signal, dwells = self._voice(bases)
         signal, bases = cut(signal, bases[self._voice.centre :], np.cumsum([0, *dwells]), 0, self._samples)
-        return signal * np.random.normal(1, _GAIN_SPREAD) + np.random.normal(0, _SHIFT_SPREAD), bases
+        gain, shift = np.random.normal(1, self._spreads.gain_spread), np.random.normal(0, self._spreads.shift_spread)
+        return signal * gain + shift, bases
 
 
 class Mixture:
@@ -149,9 +165,9 @@ def _lenders(reads: Sequence[LabelledRead], fewest_bases: int, table: Path) -> l
 
 
 def _of_kmers(read: LabelledRead, k: int, centre: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the normalised signal of a read's whole k-mers, and the samples of each."""
+    """Return the signal of a read's whole k-mers, and the samples of each."""
     edges = read.edges[centre : centre + len(read.bases) - k + 2]
-    return normalise(read.signal)[edges[0] : edges[-1]], np.diff(edges)
+    return read.signal[edges[0] : edges[-1]], np.diff(edges)
 
 
 def _best_centre(levels: np.ndarray, k: int, reads: Sequence[LabelledRead]) -> tuple[int, float]:

@@ -10,10 +10,10 @@ from torch import Tensor
 from samplewise.formats.nanopore.bonito import Chunks
 from samplewise.formats.nanopore.chiron import LabelledRead
 from samplewise.formats.spool import Spool
+from samplewise.recipes.basecaller.normalisation import Normalisation
 
 Window = tuple[np.ndarray, np.ndarray]
 """Samples and bases."""
-_MAD_TO_DEVIATION = 1.4826
 
 
 class Windows(Protocol):
@@ -29,19 +29,6 @@ class Batch(NamedTuple):
     lengths: Tensor
 
 
-def normalise(signal: np.ndarray) -> np.ndarray:
-    """Return (x - median) / (1.4826 MAD). Where most samples are equal, their deviation stands in for the MAD.
-
-    >>> normalise(np.array([7, 7, 7])).tolist()
-    [0.0, 0.0, 0.0]
-    """
-    centred = signal.astype(np.float32)
-    if len(centred):
-        centred -= np.median(centred)
-        centred /= _MAD_TO_DEVIATION * np.median(np.abs(centred)) or centred.std() or 1
-    return centred
-
-
 def cut(signal: np.ndarray, bases: np.ndarray, edges: np.ndarray, first: int, samples: int) -> Window:
     """Return the whole bases from `first` on that fit in `samples`. A stall longer than that is cut short."""
     start = edges[first]
@@ -53,10 +40,12 @@ class ReadWindows:
     """Each read is divided into slots of a window's length. A window begins at the first base of its slot, or if
     `fresh`, at one drawn anew each time."""
 
-    def __init__(self, reads: Sequence[LabelledRead], samples: int, *, fresh: bool) -> None:
+    def __init__(
+        self, reads: Sequence[LabelledRead], samples: int, normalisation: Normalisation, *, fresh: bool
+    ) -> None:
         self._reads, self._samples, self._fresh = reads, samples, fresh
         with Spool(np.float32) as spool:
-            places = [spool.add(normalise(read.signal)) for read in reads]
+            places = [spool.add(normalisation.apply(read.signal)) for read in reads]
             signals = spool.mapped()
         self._signals = [signals[place] for place in places]
         slots = []
@@ -75,8 +64,10 @@ class ReadWindows:
         return cut(self._signals[number], read.bases, read.edges, first, self._samples)
 
 
-def windows_of(part: Chunks | Sequence[LabelledRead], samples: int, *, fresh: bool) -> Windows:
-    return part if isinstance(part, Chunks) else ReadWindows(part, samples, fresh=fresh)
+def windows_of(
+    part: Chunks | Sequence[LabelledRead], samples: int, normalisation: Normalisation, *, fresh: bool
+) -> Windows:
+    return part if isinstance(part, Chunks) else ReadWindows(part, samples, normalisation, fresh=fresh)
 
 
 class Pad:

@@ -11,6 +11,7 @@ _SPLIT_BY_POSITION = {
 _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "flow": {"components": 1},
     "forecast": {"motion": "off"},
+    "basecaller": {"head": "ctc", "activation": "silu", "residual": False},
 }
 """By recipe, what a run did before there was a setting for it, where that is not today's default."""
 
@@ -49,7 +50,7 @@ def _llm(stored: Facts) -> Facts:
 
 
 def _basecaller(stored: Facts) -> Facts:
-    return {"chemistries": []} | stored
+    return {"chemistries": [], "normalisation": "median"} | stored
 
 
 def _images(stored: Facts) -> Facts:
