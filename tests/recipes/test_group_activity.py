@@ -16,9 +16,9 @@ from samplewise.formats.video import collective, volleyball
 from samplewise.formats.video.scenes import Scenes, Window
 from samplewise.recipes.group_activity import objective_with
 from samplewise.recipes.group_activity.deployed import Deployed
-from samplewise.recipes.group_activity.examples import Example, Examples, Training, collate, varied
-from samplewise.recipes.group_activity.geometry import describe
-from samplewise.recipes.group_activity.model import GroupNetwork, Guess, crop_network
+from samplewise.recipes.group_activity.examples import Example, Examples, Training, collate, narrowed, varied
+from samplewise.recipes.group_activity.geometry import describe, summarize
+from samplewise.recipes.group_activity.model import GroupNetwork, Guess, PooledNetwork, both_ways, crop_network
 from tests.formats.test_scenes import write_rows
 from tests.recipes.tiny.group_activity import SMALL, write_matches, write_streets
 from tests.support import assert_same, assert_same_bits, cli, logged, shared, weights_of
@@ -40,7 +40,7 @@ def table(path):
 @pytest.fixture(scope="module")
 def streets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("streets")
-    train(folder / "run", write_streets(folder / "data"))
+    train(folder / "run", write_streets(folder / "data"), "--validation-share", 0.15)
     return folder
 
 
@@ -66,11 +66,23 @@ def network():
     return GroupNetwork(3, 4, 6, 0.0, crop_network((8, 4), (4,), 6)).double()
 
 
+def pooled_network():
+    sw.setup(0, device="cpu")
+    model = PooledNetwork(3, 4, 0.0).double()
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.05)
+    return model
+
+
+both_networks = pytest.mark.parametrize("network", [network, pooled_network])
+
+
 def probabilities(model, *examples):
     return [guess.probabilities() for guess in model(*collate(list(examples))[:3])]
 
 
-def test_shuffling_the_people_changes_nothing():
+@both_networks
+def test_shuffling_the_people_changes_nothing(network):
     model, example, order = network(), example_of(5), [3, 0, 4, 2, 1]
     crops = np.zeros((5, 5, 3, 8, 4), np.uint8)
     crops[example.pictured] = example.crops
@@ -81,13 +93,15 @@ def test_shuffling_the_people_changes_nothing():
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_padding_changes_nothing(count):
+@both_networks
+def test_padding_changes_nothing(network, count):
     model, example = network(), example_of(count)
     group, people = probabilities(model, example, example_of(7, seed=1))
     assert_same([group[:1], people[:1, :count]], probabilities(model, example))
 
 
-def test_the_features_ignore_the_cameras_zoom_and_aim():
+@pytest.mark.parametrize("describe", [describe, summarize])
+def test_the_features_ignore_the_cameras_zoom_and_aim(describe):
     boxes = torch.from_numpy(example_of(4).boxes)[None].double()
     seen = ~boxes[..., 0].isnan()
     assert_same(describe(3 * boxes + torch.tensor([50, -20, 50, -20]), seen), describe(boxes, seen))
@@ -99,7 +113,26 @@ def test_probabilities_are_averaged_over_the_steps_seen():
     torch.testing.assert_close(guess.loss(torch.tensor(0)), -torch.tensor([0.9, 0.3]).log().mean())
 
 
-def test_the_loss_is_the_group_mean_plus_the_weighted_person_mean_however_it_is_split():
+def test_one_loop_for_both_directions_is_the_gru():
+    gru, inputs = network().recurrent, torch.randn(7, 5, 6, dtype=torch.float64, requires_grad=True)
+    ours, stock = both_ways(gru, inputs), gru(inputs)[0]
+    assert_same(ours, stock)
+    assert_same(*(torch.autograd.grad(each.sin().sum(), [inputs, *gru.parameters()]) for each in (ours, stock)))
+
+
+def test_a_narrower_view_keeps_neighbours_with_their_actions():
+    np.random.seed(0)
+    example, counts = example_of(7)._replace(actions=np.arange(7)), set()
+    places = example.boxes[:, 2, 0].argsort().argsort()
+    for view in (narrowed(example) for _ in range(40)):
+        np.testing.assert_equal(view.boxes, example.boxes[view.actions])
+        assert (np.diff(places[view.actions]) == 1).all()
+        counts.add(len(view.actions))
+    assert counts == {2, 3, 4, 5}
+
+
+@both_networks
+def test_the_loss_is_the_group_mean_plus_the_weighted_person_mean_however_it_is_split(network):
     examples = [example_of(people, seed) for seed, people in enumerate([1, 6, 2, 4])]
     batch, expected = collate(examples), network()
     group, people = expected(*batch[:3])
@@ -155,6 +188,14 @@ def test_it_learns_from_motion(streets, tmp_path):
     assert sorted(facts["training_videos"] + facts["validation_videos"]) == ["1", "2", "3", "4"]
 
 
+@pytest.mark.parametrize(("model", "has_gru"), [("auto", False), ("recurrent", True)])
+def test_only_the_recurrent_model_holds_videos_out_by_default(streets, tmp_path, model, has_gru):
+    train(tmp_path, streets / "data", "--model", model)
+    assert any(name.startswith("recurrent") for name in weights_of(tmp_path)) == has_gru
+    assert bool(json.loads((tmp_path / "facts.json").read_text())["validation_videos"]) == has_gru
+    assert scores(tmp_path)["group_accuracy"] == 1
+
+
 def test_it_learns_from_crops(matches, tmp_path):
     metrics = scores(matches / "run")
     assert (metrics["group_accuracy"], metrics["person_accuracy"], metrics["baseline_group_accuracy"]) == (1, 1, 0.5)
@@ -163,7 +204,7 @@ def test_it_learns_from_crops(matches, tmp_path):
 
 
 def test_it_resumes_to_the_same_bits_and_never_reads_the_social_columns(streets, tmp_path):
-    train(tmp_path / "run", streets / "data", "--until", "5 steps")
+    train(tmp_path / "run", streets / "data", "--validation-share", 0.15, "--until", "5 steps")
     for file in (streets / "data/annotations").iterdir():
         rows = [[*row[:6], 0, row[7], 0] for row in map(str.split, file.read_text().splitlines())]
         write_rows(tmp_path / "data/annotations" / file.name, rows)
@@ -219,6 +260,7 @@ def test_choosing_the_videos(streets, tmp_path):
     ("flags", "message"),
     [
         (["--pixels", "on"], "no picture of any training clip"),
+        (["--pixels", "on", "--model", "pooled"], "use --model recurrent"),
         (["--test-videos", 9], "names '9', which is not in the data"),
         (["--test-videos", 1, "--validation-videos", 1], "is in both"),
         (["--test-videos", 1, 2, 3, 4, 5, 6], "no labelled clip outside"),

@@ -84,6 +84,8 @@ class Layout:
     """The usual number of frames from one step of a clip to the next."""
     find: Callable[[Path], list[Video]]
     """Returns the videos at a path, or none if it is not in this layout."""
+    is_majority: bool = False
+    """Whether the group's activity is what most of its people do, so that any few of them show it."""
 
 
 def by_number(name: str) -> tuple[int, str]:

@@ -11,6 +11,7 @@ from torch import Tensor
 import samplewise as sw
 
 Groups = Sequence[Any] | np.ndarray | None
+Metrics = dict[str, Any]
 _ENDS = ("_low", "_high")
 
 
@@ -36,6 +37,16 @@ def bounds(
 
     rows = [totals if marks is None else marks, totals, *([] if counts is None else [counts])]
     return {name + suffix: sw.collected(partial(end, name + suffix), *rows) for suffix in _ENDS}
+
+
+def with_bounds(objective: Callable[[Any, Any], Metrics], name: str, *, groups: Groups) -> Callable[[Any, Any], Metrics]:
+    """Return an objective that adds the `bounds` of its metric `name`, which says of each example if it is right."""
+
+    def bounded(model: Any, batch: Any) -> Metrics:
+        metrics = objective(model, batch)
+        return metrics | bounds(name, metrics[name], groups=groups)
+
+    return bounded
 
 
 def loss_bounds(totals: Tensor, counts: Tensor, **options: Any) -> dict[str, Any]:

@@ -16,14 +16,14 @@ from samplewise.formats.tables.writing import names_a_table
 from samplewise.formats.video.scenes import Scenes, Video, Window
 from samplewise.recipes._shared.baselines import if_possible
 from samplewise.recipes._shared.confusion import ConfusionAtEnd, draw_confusion
+from samplewise.recipes._shared.dropout import with_fast_dropout
+from samplewise.recipes._shared.intervals import with_bounds
 from samplewise.recipes._shared.image_backbone import ImageBackbone, build_learners, load_pretrained
-from samplewise.recipes._shared.splits import (
-    rule_of,
-)
+from samplewise.recipes._shared.splits import rule_of
 from samplewise.recipes.group_activity.baseline import forest_accuracies
 from samplewise.recipes.group_activity.deployed import export_of
 from samplewise.recipes.group_activity.examples import Examples, Training, collate
-from samplewise.recipes.group_activity.model import Batch, GroupNetwork, PretrainedCrops, crop_network
+from samplewise.recipes.group_activity.model import Batch, GroupNetwork, Network, PooledNetwork, PretrainedCrops, crop_network
 from samplewise.recipes.group_activity.outputs import Label, Prediction, write_predictions
 from samplewise.recipes.group_activity.settings import Facts, PredictOptions, Settings
 from samplewise.recipes.group_activity.splits import (
@@ -32,6 +32,7 @@ from samplewise.recipes.group_activity.splits import (
     check_distinct,
     divided,
     find_videos,
+    reads_pictures,
     video_keys,
 )
 from samplewise.runs.migrations import splits as earlier
@@ -42,9 +43,9 @@ __all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict
 EVALUATION_BATCH = 32
 
 
-def objective_with(person_weight: float) -> Callable[[GroupNetwork, Batch], dict[str, Any]]:
+def objective_with(person_weight: float) -> Callable[[Network, Batch], dict[str, Any]]:
     @sw.with_counts(lambda batch: (len(batch.activities), (batch.actions >= 0).sum()))
-    def objective(model: GroupNetwork, batch: Batch) -> dict[str, Any]:
+    def objective(model: Network, batch: Batch) -> dict[str, Any]:
         group, people = model(batch.boxes, batch.pictured, batch.crops)
         known = batch.actions >= 0
         group_loss, person_loss = sw.mean(group.loss(batch.activities)), sw.mean(people.loss(batch.actions), known)
@@ -64,10 +65,10 @@ def train(run: sw.Run[Settings]) -> None:
     layout, videos = find_videos(settings.data)
     videos = assign_parts(videos, settings.test_videos, settings.validation_videos)
     window = Window(settings.frames, settings.stride or layout.stride)
-    scenes, rows = divided(run, videos, window)
+    scenes, rows = divided(run, layout, videos, window)
     training, validation = rows["train"], rows["validation"]
     test_videos = [video.name for video in videos if video.part == "test"] or names_of(scenes, rows["test"])
-    pixels = settings.pixels != "off" and any(any(scenes.pictures_of(int(number))) for number in training)
+    pixels = reads_pictures(settings, scenes, training)
     if settings.pixels == "on" and not pixels:
         raise sw.UserError(f"{settings.data} has no picture of any training clip; add them, or use --pixels off")
     if settings.backbone and not pixels:
@@ -102,7 +103,7 @@ def train(run: sw.Run[Settings]) -> None:
         },
     )
 
-    model = build_model(run)
+    model = with_fast_dropout(build_model(run), run)
     if pretrained:
         model.get_submodule("appearance.backbone.model").load_state_dict(pretrained.weights)
     del pretrained
@@ -115,7 +116,7 @@ def train(run: sw.Run[Settings]) -> None:
         # On unseen videos the loss is lowest before the network has learned much, so it makes a poor judge.
         options = {"validation": in_order(run, examples), "best": "group_accuracy", "callbacks": [plot]}
     examples_to_fit = Training(
-        Examples(scenes, training, crop_size(run)), layout, balance=settings.balance, augment=settings.augment
+        Examples(scenes, training, crop_size(run)), layout, balance=settings.balance, augment=settings.augment, narrows=layout.is_majority and isinstance(model, PooledNetwork)
     )
     run.fit(
         trainer,
@@ -128,14 +129,15 @@ def train(run: sw.Run[Settings]) -> None:
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     settings = run.settings
     examples = examples_to_test(run) if settings.split == "test" else stored_examples(run, settings.split)
-    trainer = run.evaluator(run.load(build_model(run)), objective_with(settings.person_weight))
-    actual, predicted = outcomes(run, trainer, examples)
-    if settings.confusion is not None and run.workers.is_leader:
-        activities = LAYOUTS[run.facts["layout"]].activities
-        draw_confusion(settings.confusion, actual, predicted, activities, settings.split.title())
-    metrics = trainer.evaluate(in_order(run, examples))
     videos = examples.scenes.index["video"][examples.chosen]
-    metrics |= sw.interval("group_accuracy", predicted.numpy() == actual, groups=videos)
+    objective = with_bounds(objective_with(settings.person_weight), "group_accuracy", groups=videos)
+    trainer = run.evaluator(run.load(build_model(run)), objective)
+    if settings.confusion is not None:
+        actual, predicted = outcomes(run, trainer, examples)
+        if run.workers.is_leader:
+            activities = LAYOUTS[run.facts["layout"]].activities
+            draw_confusion(settings.confusion, actual, predicted, activities, settings.split.title())
+    metrics = trainer.evaluate(in_order(run, examples))
     with if_possible():
         metrics |= forest_accuracies(stored_examples(run, "train"), examples)
     return metrics
@@ -163,7 +165,7 @@ def stored_examples(run: sw.Run[Settings], part: str) -> Examples:
     settings, training, validation = run.settings, run.facts["training_videos"], run.facts["validation_videos"]
     names = training if part == "train" else validation
     if not names:
-        raise sw.UserError(f"{run.folder} was trained without validation; give --split train or test")
+        raise sw.UserError(f"{run.folder} was trained without validation; give --split train or test, or a new run --validation-share 0.15")
     videos = [video for video in find_videos(settings.data, trained_on=run.facts["layout"])[1] if video.name in names]
     if missing := set(names) - {video.name for video in videos}:
         raise sw.UserError(
@@ -172,7 +174,7 @@ def stored_examples(run: sw.Run[Settings], part: str) -> Examples:
     scenes = Scenes(videos, Window(*run.facts["window"]))
     chosen = np.arange(len(scenes))
     if training == validation:
-        chosen = earlier.scenes(run.facts, names * len(scenes), settings.validation_share)[part]
+        chosen = earlier.scenes(run.facts, names * len(scenes), settings.validation_share or 0)[part]
     return Examples(scenes, chosen, crop_size(run))
 
 
@@ -197,7 +199,8 @@ def predictions(run: sw.Run[Settings], scenes: Scenes) -> Iterator[Prediction]:
         numbers = range(start, min(start + EVALUATION_BATCH, len(scenes)))
         batch = collate([examples[number] for number in numbers])
         with torch.no_grad():
-            group, people = (guess.probabilities().cpu() for guess in model(*(x.to(run.device) for x in batch[:3])))
+            guesses = model(*(x.to(run.device) for x in batch[:3]))
+            group, people = (guess.probabilities().cpu().numpy() for guess in guesses)
         for number, activity, actions in zip(numbers, group, people, strict=True):
             clip = scenes[number]
             yield Prediction(
@@ -209,7 +212,7 @@ def predictions(run: sw.Run[Settings], scenes: Scenes) -> Iterator[Prediction]:
             )
 
 
-def likeliest(probabilities: Tensor, names: tuple[str, ...]) -> Label:
+def likeliest(probabilities: np.ndarray, names: tuple[str, ...]) -> Label:
     number = int(probabilities.argmax())
     return Label(number, names[number], float(probabilities[number]))
 
@@ -220,8 +223,10 @@ def export(run: sw.Run[Settings]) -> sw.Export:
     )
 
 
-def build_model(run: sw.Run[Settings]) -> GroupNetwork:
+def build_model(run: sw.Run[Settings]) -> Network:
     settings, layout = run.settings, LAYOUTS[run.facts["layout"]]
+    if settings.is_pooled(layout, has_pictures=run.facts["pixels"]):
+        return PooledNetwork(len(layout.activities), len(layout.actions), settings.dropout)
     appearance: nn.Module | None = None
     if "backbone" in run.facts:
         backbone = ImageBackbone(run.facts["backbone"], frozen=not settings.backbone_lr)
@@ -262,7 +267,7 @@ def in_order(run: sw.Run[Settings], examples: Examples) -> sw.Batches:
 
 
 def outcomes(run: sw.Run[Settings], trainer: sw.Trainer, examples: Examples) -> tuple[np.ndarray, Tensor]:
-    def activities(model: GroupNetwork, batch: Batch) -> Any:
+    def activities(model: Network, batch: Batch) -> Any:
         return model(batch.boxes, batch.pictured, batch.crops)[0].probabilities().argmax(-1)
 
     return examples.activities(), trainer.predict(in_order(run, examples), activities)

@@ -4,11 +4,12 @@ import numpy as np
 import torch
 
 from samplewise.errors import require
-from samplewise.recipes.group_activity.examples import Examples
-from samplewise.recipes.group_activity.geometry import describe, masked_mean
+from samplewise.recipes.group_activity.examples import Examples, collate
+from samplewise.recipes.group_activity.geometry import describe_on_average
 
 _MOST_CLIPS = 5000
 _ROWS_PER_TREE = 2000
+_BLOCK = 128
 
 
 def forest_accuracies(training: Examples, scored: Examples) -> dict[str, float]:
@@ -20,26 +21,25 @@ def forest_accuracies(training: Examples, scored: Examples) -> dict[str, float]:
             model = forest(
                 100, min_samples_leaf=5, max_samples=min(len(fitted[name][1]), _ROWS_PER_TREE), random_state=0
             )
-            model.fit(*fitted[name])
+            model.set_params(n_jobs=torch.get_num_threads()).fit(*fitted[name])
+            model.set_params(n_jobs=1)  # threads would add the votes in any order
             accuracies[f"baseline_{name}_accuracy"] = float(np.mean(model.predict(rows) == labels))
     return accuracies
 
 
 def _tables(examples: Examples, stride: int = 1) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Return the rows and the labels of the groups, and of the people whose action is known."""
-    groups, people, activities, actions = [], [], [], []
-    for number in examples.chosen[::stride]:
-        clip = examples.scenes[number]
-        boxes = torch.tensor(clip.boxes.copy())[None]
-        seen = ~boxes[..., 0].isnan()
-        own = masked_mean(describe(boxes, seen), seen, 2)[0, :, 0].numpy()
-        group = np.concatenate([own.mean(0), own.max(0), own.min(0), own.std(0)])
-        known = clip.actions >= 0
-        groups.append(group)
-        activities.append(clip.activity)
-        people.append(np.c_[own, np.tile(own.mean(0), (len(own), 1))][known])
-        actions.append(clip.actions[known])
+    clips = Examples(examples.scenes, examples.chosen[::stride], None)
+    groups, people, actions = [], [], []
+    for start in range(0, len(clips), _BLOCK):
+        batch = collate([clips[index] for index in range(start, min(start + _BLOCK, len(clips)))])
+        seen = ~batch.boxes[..., 0].isnan()
+        own = describe_on_average(batch.boxes, seen).where(seen.any(2, keepdim=True), torch.nan).numpy()
+        mean, known = np.nanmean(own, 1), batch.actions.numpy() >= 0
+        groups.append(np.c_[mean, np.nanmax(own, 1), np.nanmin(own, 1), np.nanstd(own, 1)])
+        people.append(np.c_[own[known], mean[known.nonzero()[0]]])
+        actions.append(batch.actions.numpy()[known])
     return {
-        "group": (np.array(groups), np.array(activities)),
+        "group": (np.concatenate(groups), clips.activities()),
         "person": (np.concatenate(people), np.concatenate(actions)),
     }

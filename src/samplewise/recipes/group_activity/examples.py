@@ -13,6 +13,7 @@ from samplewise.recipes.group_activity.model import Batch
 
 # The spread of the logarithm of a clip's stretch: of the whole scene's width, and of the boxes' widths.
 _STRETCH = 0.15
+_NARROWED_SHARE, _FEWEST_IN_VIEW, _MOST_IN_VIEW = 0.25, 2, 5
 
 
 class Example(NamedTuple):
@@ -51,10 +52,14 @@ class Examples:
 
 
 class Training:
-    """Examples as training sees them: drawn evenly if `balance`, and varied at random if `augment`."""
+    """Examples as training sees them: drawn evenly if `balance`, and varied at random if `augment`.
 
-    def __init__(self, examples: Examples, layout: Layout, *, balance: bool, augment: bool) -> None:
+    With `narrows`, that variation includes leaving people out. It is for boxes alone.
+    """
+
+    def __init__(self, examples: Examples, layout: Layout, *, balance: bool, augment: bool, narrows: bool = False) -> None:
         self.examples, self.layout, self.augment = examples, layout, augment
+        self.narrows = narrows
         videos = examples.scenes.index["video"][examples.chosen]
         self.edges = even_shares(videos, examples.activities()).cumsum() if balance else None
 
@@ -65,7 +70,10 @@ class Training:
         if self.edges is not None:
             # One draw from each slice of the shares keeps every epoch close to them.
             index = int(self.edges[:-1].searchsorted((index + np.random.random()) / len(self)))
-        return varied(self.examples[index], self.layout) if self.augment else self.examples[index]
+        example = self.examples[index]
+        if not self.augment:
+            return example
+        return varied(narrowed(example) if self.narrows and np.random.random() < _NARROWED_SHARE else example, self.layout)
 
 
 def even_shares(videos: np.ndarray, activities: np.ndarray) -> np.ndarray:
@@ -107,6 +115,14 @@ def varied(example: Example, layout: Layout) -> Example:
         example = example._replace(crops=example.crops[..., ::-1], activity=layout.mirrored[example.activity])
     boxes[..., 0], boxes[..., 2] = centre - half_width, centre + half_width
     return example._replace(boxes=boxes)
+
+
+def narrowed(example: Example) -> Example:
+    """Keep a few neighbours, as a narrower view would. Otherwise a few scenes are told apart by their head count."""
+    people, count = len(example.actions), np.random.randint(_FEWEST_IN_VIEW, _MOST_IN_VIEW + 1)
+    first = np.random.randint(max(0, people - count) + 1)
+    kept = example.boxes[:, example.boxes.shape[1] // 2, 0].argsort(kind="stable")[first : first + count]
+    return example._replace(boxes=example.boxes[kept], pictured=example.pictured[kept], actions=example.actions[kept])
 
 
 def collate(examples: list[Example]) -> Batch:

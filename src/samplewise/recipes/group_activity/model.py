@@ -1,4 +1,4 @@
-"""The network: each person over time, the people pooled, and a head for each."""
+"""The two networks. Each describes every person, pools the people, and has a head for the group and for a person."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from samplewise.recipes._shared.image_backbone import ImageBackbone
-from samplewise.recipes.group_activity.geometry import PERSON_FEATURES, describe, masked_mean
+from samplewise.recipes.group_activity.geometry import PERSON_FEATURES, SUMMARY_FEATURES, describe, summarize
+
+# Adam moves a weight by about the learning rate a step, and a single layer has further to go than a deep network's.
+_GAIN = 5
 
 
 class Batch(NamedTuple):
@@ -44,6 +47,30 @@ class Guess(NamedTuple):
         return -masked_mean(chosen, self.seen, -2)[..., 0, 0]
 
 
+class PooledNetwork(nn.Module):
+    """A linear layer on the boxes' features, averaged over time and over the people. It suits few scenes."""
+
+    def __init__(self, activities: int, actions: int, dropout: float) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(dropout)
+        self.group_head = nn.Linear(SUMMARY_FEATURES, activities)
+        self.person_head = nn.Linear(SUMMARY_FEATURES, actions)
+        self.person_context = nn.Linear(SUMMARY_FEATURES, actions, bias=False)
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, boxes: Tensor, *_: Tensor) -> tuple[Guess, Guess]:
+        seen = ~boxes[..., 0].isnan()
+        real = seen.any(2, keepdim=True)
+        people = summarize(boxes.to(self.group_head.weight.dtype), seen)[:, :, None]  # as if of one step
+        group = self.dropout(masked_mean(people, real, 1))
+        group_logits, person_logits = self.group_head(group[:, 0]), self.person_head(people) + self.person_context(group)
+        return (
+            Guess((_GAIN * group_logits).log_softmax(-1), real.any(1)),
+            Guess((_GAIN * person_logits).log_softmax(-1), real),
+        )
+
+
 class GroupNetwork(nn.Module):
     """Returns the guesses for the group and for each person. The order of the people and padding change neither."""
 
@@ -75,22 +102,56 @@ class GroupNetwork(nn.Module):
     def guess(self, boxes: Tensor, looks: Tensor | None) -> tuple[Guess, Guess]:
         """`looks` is [clips, people, steps, hidden], with zeros where there is no crop."""
         seen = ~boxes[..., 0].isnan()
-        real = seen.any(2)
-        features = self.geometry(describe(boxes.to(self.geometry.weight.dtype), seen))
-        if looks is not None:
-            features = features + looks
+        # Half of a batch is padding, so each real person gets a row: [rows, steps, ...].
+        rows = seen.any(2).flatten().nonzero()[:, 0]
 
-        tracks, _ = self.recurrent(self.dropout(torch.where(seen[..., None], features.relu(), 0)[real]))
-        states = tracks.new_zeros(*seen.shape, tracks.shape[-1]).masked_scatter(real[..., None, None], tracks)
-        group = self.dropout(pool(states, seen, 1))  # [clips, steps, 4 * hidden]
-        person_logits = self.person_head(states) + self.person_context(group)[:, None]
+        def of_rows(values: Tensor) -> Tensor:
+            return values.flatten(0, 1).index_select(0, rows)
+
+        def padded(values: Tensor, fill: float) -> Tensor:
+            every = values.new_full((seen.shape[0] * seen.shape[1], seen.shape[2], values.shape[2]), fill)
+            return every.index_put_((rows,), values).view(*seen.shape, -1)
+
+        features = self.geometry(of_rows(describe(boxes.to(self.geometry.weight.dtype), seen)))
+        if looks is not None:
+            features = features + of_rows(looks)
+        shown = of_rows(seen)[..., None].to(features.dtype)
+        tracks = self._follow(self.dropout(features.relu() * shown))
+
+        count = seen.sum(1)[..., None].to(tracks.dtype)
+        mean = padded(tracks * shown, 0).sum(1) / count.clamp(min=1)
+        # A GRU's states lie between -1 and 1, so a step that is not seen is never the largest.
+        largest = padded(tracks + 2 * (shown - 1), -1).max(1).values * count.clamp(max=1)
+        group = self.dropout(torch.cat([mean, largest], -1))  # [clips, steps, 4 * hidden]
+        person_logits = padded(self.person_head(tracks), 0) + self.person_context(group)[:, None]
         return Guess(self.group_head(group).log_softmax(-1), seen.any(1)), Guess(person_logits.log_softmax(-1), seen)
 
+    def _follow(self, features: Tensor) -> Tensor:
+        return both_ways(self.recurrent, features) if self.training and features.is_cpu else self.recurrent(features)[0]
 
-def pool(values: Tensor, mask: Tensor, dim: int) -> Tensor:
-    """Join the mean and the maximum over `dim` of the values that `mask` keeps, or zeros if it keeps none."""
-    largest = values.masked_fill(~mask[..., None], -torch.inf).max(dim).values
-    return torch.cat([masked_mean(values, mask, dim).squeeze(dim), largest.where(mask.any(dim)[..., None], 0)], -1)
+
+def both_ways(gru: nn.GRU, inputs: Tensor) -> Tensor:
+    """Return what a bidirectional `gru` does. On a CPU, one loop for both directions over whole rows is faster."""
+    from_input, from_state, input_bias, state_bias = map(torch.stack, zip(*gru.all_weights, strict=True))
+    steps, parts = inputs.permute(1, 2, 0).contiguous(), [2 * gru.hidden_size, gru.hidden_size]
+    given = from_input @ torch.stack([steps, steps.flip(0)], 1) + input_bias[..., None]
+    state, states = given.new_zeros(2, gru.hidden_size, len(inputs)), []  # [directions, hidden, rows]
+    for gates, candidate in zip(*given.split(parts, 2), strict=True):
+        own_gates, own_candidate = torch.baddbmm(state_bias[..., None], from_state, state).split(parts, 1)
+        reset, keep = (gates + own_gates).sigmoid().chunk(2, 1)
+        state = torch.addcmul(candidate, reset, own_candidate).tanh().lerp(state, keep)
+        states.append(state)
+    forwards, backwards = torch.stack(states).unbind(1)
+    return torch.cat([forwards, backwards.flip(0)], 1).permute(2, 0, 1).contiguous()
+
+
+def masked_mean(values: Tensor, mask: Tensor, dim: int) -> Tensor:
+    """`mask` lacks the last dimension of `values`. The mean of nothing is 0, and `dim` is kept."""
+    mask = mask[..., None]
+    return torch.where(mask, values, 0).sum(dim, keepdim=True) / mask.sum(dim, keepdim=True).clamp(min=1)
+
+
+Network = PooledNetwork | GroupNetwork
 
 
 class PretrainedCrops(nn.Module):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NotRequired
 
 import samplewise as sw
+from samplewise.formats.video.scenes import Layout
 from samplewise.recipes._shared.image_backbone import BackboneSettings
 from samplewise.recipes._shared.learners import OptimizerName
 from samplewise.recipes._shared.splits import SplitFacts
@@ -25,8 +26,11 @@ class Settings(BackboneSettings):
     """The steps of a clip, with its key frame in the middle."""
     stride: int | None = None
     """Frames from one step of a clip to the next. By default 1 for Volleyball, and 50 for Collective Activity."""
+    model: Literal["auto", "pooled", "recurrent"] = "auto"
+    """A linear layer on the boxes' features, pooled over time and people, or a GRU that also reads pictures.
+    By default pooled for Collective Activity without pictures, and else recurrent."""
     width: int = 24
-    """Features per person, and units in each direction of the GRU."""
+    """The recurrent model's features per person, and units in each direction of its GRU."""
     dropout: float = 0.2
     """The share of the person and group features that are dropped in training."""
     person_weight: float = 1.0
@@ -38,7 +42,7 @@ class Settings(BackboneSettings):
     balance: bool = True
     """Draw each activity equally often in training, and long videos no more often than short ones."""
     augment: bool = True
-    """Mirror and stretch the training clips at random."""
+    """Mirror and stretch the training clips at random. The pooled model also sees parts of a crowd."""
     pixels: Literal["auto", "on", "off"] = "auto"
     """Whether a CNN reads each person's crop. By default it does if any training clip has a picture."""
     crop_size: tuple[int, int] = (48, 24)
@@ -49,8 +53,9 @@ class Settings(BackboneSettings):
     """The sequences or matches to test on, in place of the data set's own choice."""
     validation_videos: tuple[str, ...] = ()
     """The sequences or matches to validate on, in place of the data set's own choice."""
-    validation_share: float = 0.15
-    """The share of the training videos that is held out, if none is for validation. With 0, the last weights count."""
+    validation_share: float | None = None
+    """The share of the training videos that is held out, if none is for validation. With 0, the last weights count.
+    By default 0.15, or 0 for the pooled model, which gains more from the videos than from a choice of checkpoint."""
     loaders: int = 0
     """Background processes that read pictures, like a DataLoader's num_workers."""
     confusion: Path | None = None
@@ -65,8 +70,17 @@ class Settings(BackboneSettings):
             self.check_range(name, 0, 1)
         if self.backbone and self.pixels == "off":
             raise sw.UserError("--backbone reads pictures, and --pixels off hides them; leave out one")
+        if self.model == "pooled" and (self.backbone or self.pixels == "on"):
+            raise sw.UserError("--model pooled reads no pictures; for --backbone or --pixels on, use --model recurrent")
         if not self.channels:
             raise sw.UserError("--channels is empty; give one number or more, or use --pixels off")
+
+    @property
+    def may_read_pictures(self) -> bool:
+        return self.pixels != "off" and self.model != "pooled"
+
+    def is_pooled(self, layout: Layout, *, has_pictures: bool) -> bool:
+        return layout.is_majority and not has_pictures if self.model == "auto" else self.model == "pooled"
 
 
 @dataclass(frozen=True)

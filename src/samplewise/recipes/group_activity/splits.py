@@ -21,9 +21,11 @@ from samplewise.recipes._shared.splits import (
     Rows,
     is_from_earlier_release,
 )
+from samplewise.recipes.group_activity.settings import Settings
 from samplewise.runs.migrations import splits as earlier
 
 LAYOUTS = {layout.name: layout for layout in (collective.LAYOUT, volleyball.LAYOUT)}
+_VALIDATION_SHARE = 0.15
 _EXPECTED = (
     "videos/MATCH/annotations.txt (Volleyball), "
     "or seq01/annotations.txt or annotations/1_annotations.txt (Collective Activity)"
@@ -61,15 +63,18 @@ def assign_parts(videos: list[Video], test: Sequence[str], validation: Sequence[
     return videos
 
 
-def divided(run: sw.Run[Any], videos: list[Video], window: Window) -> tuple[Scenes, Rows]:
+def divided(run: sw.Run[Settings], layout: Layout, videos: list[Video], window: Window) -> tuple[Scenes, Rows]:
     """Return the clips of the videos that are not named for the test, and their splits. Videos stay whole."""
     parts, share = {video.part for video in videos}, run.settings.validation_share
     others = [video for video in videos if video.part != "test"]
     if is_from_earlier_release(run):
         used = {*run.facts["training_videos"], *run.facts["validation_videos"]}
         scenes = Scenes(others if "test" in parts else [video for video in others if video.name in used], window)
-        return scenes, earlier.scenes(run.facts, [scenes.video_of(clip).name for clip in range(len(scenes))], share)
+        return scenes, earlier.scenes(run.facts, [scenes.video_of(clip).name for clip in range(len(scenes))], share or 0)
     scenes = Scenes(others, window)
+    if share is None:
+        has_pictures = reads_pictures(run.settings, scenes, np.arange(len(scenes)))
+        share = 0 if run.settings.is_pooled(layout, has_pictures=has_pictures) else _VALIDATION_SHARE
     video_of, activities = scenes.index["video"], scenes.index["activity"]
     present = np.unique(video_of).tolist()
     named = [number for number in present if others[number].part == "validation"]
@@ -89,6 +94,10 @@ def divided(run: sw.Run[Any], videos: list[Video], window: Window) -> tuple[Scen
     chosen = {part: pooled[rows[part]].tolist() for part in rows}
     chosen["validation"] += named
     return scenes, {part: np.flatnonzero(np.isin(video_of, numbers)) for part, numbers in chosen.items()}
+
+
+def reads_pictures(settings: Settings, scenes: Scenes, chosen: np.ndarray) -> bool:
+    return settings.may_read_pictures and any(any(scenes.pictures_of(number)) for number in chosen.tolist())
 
 
 def video_keys(scenes: Scenes, numbers: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "flow": {"components": 1},
     "forecast": {"motion": "off"},
     "basecaller": {"head": "ctc", "activation": "silu", "residual": False},
+    "group-activity": {"model": "recurrent"},
 }
 """By recipe, what a run did before there was a setting for it, where that is not today's default."""
 
