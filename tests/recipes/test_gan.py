@@ -7,6 +7,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from samplewise.recipes.gan.distance import Slices
+from samplewise.recipes.gan.model import ToPixels
 from samplewise.recipes.gan.samples import grid
 from tests.recipes.tiny.gan import SMALL, bars, write_bars
 from tests.support import assert_same_bits, cli, logged, weights_of
@@ -188,3 +189,9 @@ def test_a_schedule_is_the_length_of_the_run_and_lowers_the_rate(tmp_path):
     assert logged(tmp_path / "falling")[-1]["clock"]["steps"] == 4
     with pytest.raises(AssertionError):
         assert_same_bits(weights_of(tmp_path / "falling"), weights_of(tmp_path / "constant"))
+
+
+@pytest.mark.parametrize("colours", [1, 3])
+def test_the_last_layer_is_a_transposed_convolution(colours):
+    layer, maps = ToPixels(5, colours).double(), torch.randn(2, 5, 3, 4, dtype=torch.float64)
+    torch.testing.assert_close(layer(maps), torch.nn.ConvTranspose2d.forward(layer, maps))

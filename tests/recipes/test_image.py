@@ -11,6 +11,11 @@ from PIL import Image
 import samplewise as sw
 from samplewise.formats.image.idx import read_idx
 from samplewise.formats.image.images import read_image
+from samplewise.recipes._shared.inference import for_inference
+from samplewise.recipes._shared.pixel_models import nearest_rows
+from samplewise.recipes.gan.model import convolutional_generator
+from samplewise.recipes.image.model import Classifier
+from samplewise.recipes.image.settings import Settings
 from tests.recipes.tiny.image import SMALL, idx, stripes, write_idx, write_pictures
 from tests.support import assert_same_bits, cli, weights_of
 
@@ -123,3 +128,26 @@ def test_a_damaged_idx_file_is_read_or_refused(tmp_path_factory, place, value, l
         assert read_idx(path).nbytes == 48
     except sw.UserError as error:
         assert str(path) in str(error)
+
+
+@pytest.mark.parametrize("shape", [[1, 8, 12], [3, 6, 7]])
+def test_folding_for_inference_changes_no_result(shape):
+    torch.manual_seed(0)
+    networks = {
+        Classifier(Settings(channels=(4, 6), width=8), shape, 3): torch.randn(5, *shape),
+        convolutional_generator(4, 8, (4, 6), shape): torch.randn(5, 4),
+    }
+    for model, inputs in networks.items():
+        for parameter in model.double().parameters():
+            torch.nn.init.normal_(parameter, std=0.3)
+        model(inputs.double())  # gives batch norm its statistics
+        expected = model.eval()(inputs.double())
+        torch.testing.assert_close(for_inference(model)(inputs.double()), expected)
+        assert not any("running_mean" in name for name in model.state_dict())
+
+
+@pytest.mark.parametrize("known", [1, 5, 17, 100, 2100])
+def test_the_search_by_bundles_finds_the_nearest_neighbours(known):
+    rows = torch.randn(known + 300, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(known))
+    expected = torch.cdist(rows[known:], rows[:known]).topk(min(5, known), largest=False).indices
+    assert torch.equal(nearest_rows(rows[:known], rows[known:], min(5, known)), expected)

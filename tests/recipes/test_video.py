@@ -7,11 +7,13 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression
 
 import samplewise as sw
 from samplewise.recipes import video
 from samplewise.recipes.video import clips, features, scoring
 from samplewise.recipes.video import model as networks
+from samplewise.recipes.video.baseline import logistic_regression
 from tests.formats.test_video_files import write_video
 from tests.recipes.tiny.video import SMALL, STEPS, drifting, write_set
 from tests.support import assert_same_bits, cli, logged, weights_of
@@ -244,3 +246,13 @@ def test_bad_data(data, trained, tmp_path):
         file.write_text("no video")
     assert "none of the 2 training videos can be used" in train(root, run, status=2).err
     assert not run.exists()
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_the_baselines_regression_is_scikit_learns(classes):
+    random = np.random.default_rng(classes)
+    targets = np.minimum(random.integers(classes + 2, size=300), classes - 1)
+    rows = random.normal(size=(300, 8)) + random.normal(size=(classes, 8))[targets]
+    expected = LogisticRegression(C=0.1, class_weight="balanced", tol=1e-8).fit(rows, targets).predict_proba(rows)
+    logits = np.c_[rows, np.ones(300)] @ logistic_regression(rows, targets)
+    np.testing.assert_allclose(torch.from_numpy(logits).softmax(1), expected, atol=1e-4)

@@ -11,6 +11,7 @@ _COMPONENTS, _NEIGHBOURS = 50, 5
 _SIDE, _BLOCK = 32, 256
 _FITTED_IMAGES = 5000
 _MOST_VALUES = 1 << 24
+_BUNDLE, _KNOWN_AT_ONCE = 16, 1024
 
 
 def simple_classifiers(training: LabelledImages, targets: np.ndarray, scored: LabelledImages) -> dict[str, np.ndarray]:
@@ -51,11 +52,26 @@ def _features(images: LabelledImages, axes: Tensor | None) -> Tensor:
 
 
 def _by_neighbours(known: Tensor, classes: Tensor, queries: Tensor) -> Tensor:
-    found, norms, count = [], known.square().sum(1), min(_NEIGHBOURS, len(known))
-    for block in queries.split(max(1, _MOST_VALUES // len(known))):
-        nearest = classes[torch.addmm(norms, block, known.T, alpha=-2).topk(count, largest=False).indices]
-        weights = (1 / torch.arange(2.0, count + 2)).expand_as(nearest)  # the nearer ones break a tie
-        found.append(torch.zeros(len(block), int(classes.max()) + 1).scatter_add(1, nearest, weights).argmax(1))
+    nearest = classes[nearest_rows(known, queries, min(_NEIGHBOURS, len(known)))]
+    weights = (1 / torch.arange(2.0, nearest.shape[1] + 2)).expand_as(nearest)  # the nearer ones break a tie
+    return torch.zeros(len(queries), int(classes.max()) + 1).scatter_add(1, nearest, weights).argmax(1)
+
+
+def nearest_rows(known: Tensor, queries: Tensor, count: int) -> Tensor:
+    """Return the `count` known rows that are nearest to each query, the nearest first.
+
+    Ranking every distance costs more than computing it. So only the least of each bundle of rows is ranked, and the
+    nearest rows are then sought in the `count` nearest bundles, where they must be.
+    """
+    # The product of a row and a query is their squared distance, less the query's own square.
+    rows = F.pad(torch.cat([-2 * known, known.square().sum(1, keepdim=True)], 1), (0, 0, 0, -len(known) % _BUNDLE))
+    rows[len(known) :, -1] = torch.finfo(rows.dtype).max
+    bundles, found = rows.unflatten(0, (-1, _BUNDLE)), []
+    for block in F.pad(queries, (0, 1), value=1).split(_BLOCK):
+        least = torch.cat([(some @ block.T).unflatten(0, (-1, _BUNDLE)).amin(1) for some in rows.split(_KNOWN_AT_ONCE)])
+        chosen = least.T.contiguous().topk(min(count, len(bundles)), largest=False).indices
+        places = (bundles[chosen].flatten(1, 2) @ block[..., None])[..., 0].topk(count, largest=False).indices
+        found.append(chosen.gather(1, places // _BUNDLE) * _BUNDLE + places % _BUNDLE)
     return torch.cat(found)
 
 

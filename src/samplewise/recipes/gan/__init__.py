@@ -20,6 +20,7 @@ from samplewise.recipes._shared.images import (
     trained_images,
     training_parts,
 )
+from samplewise.recipes._shared.inference import for_inference
 from samplewise.recipes._shared.learners import RATES, LearnerSettings, OptimizerName, build_learner
 from samplewise.recipes._shared.pixel_models import gaussian_samples
 from samplewise.recipes._shared.settings import AUTO
@@ -82,7 +83,7 @@ class Samples(sw.Callback):
             self._log_grid(trainer, GRID_SAMPLES)
 
     def _log_grid(self, trainer: sw.Trainer, count: int) -> Tensor:
-        with trainer.evaluating():
+        with trainer.evaluating(), trainer.autocast():
             samples = draw(self.model, count, trainer.seed)
         trainer.log.image("samples", grid(samples[:GRID_SAMPLES]))
         return samples
@@ -127,10 +128,12 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     judge = judge_of(run)
     given = read_as_trained(run, labelled=False)
     images = scored_images(run, given, None)
-    model = run.load(build_model(run))
+    model = for_inference(run.load(build_model(run)))
     phases = [sw.Phase("discriminator", discriminator_loss, ()), sw.Phase("generator", generator_loss, ())]
-    losses = run.evaluator(model, phases=phases).evaluate(sw.Batches(Fetched(images), EVALUATION_BATCH))
-    samples = draw(model, run.settings.samples, run.settings.seed)
+    trainer = run.evaluator(model, phases=phases)
+    losses = trainer.evaluate(sw.Batches(Fetched(images), EVALUATION_BATCH))
+    with trainer.evaluating(), trainer.autocast():
+        samples = draw(model, run.settings.samples, run.settings.seed)
     compared = np.sort(np.random.RandomState(0).permutation(len(images))[:MOST_COMPARED])
     real = Slices(model.centred(torch.from_numpy(images.pixels(compared))), images.groups()[compared])
 
@@ -141,8 +144,9 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
         drawn = model.centred(gaussian_samples(training, run.settings.samples)).clamp(-1, 1)
         return {"one Gaussian over the pixels": score(drawn, real, judge)}
 
-    baseline = strongest(fitted_to_training(run, gaussian_scores), lower=["distance"])
-    generated = Slices(samples)
+    with trainer.evaluating():  # for its faster matrix products
+        baseline = strongest(fitted_to_training(run, gaussian_scores), lower=["distance"])
+        generated = Slices(samples)
     scores = {"distance": generated.distance(real)} | generated.interval(real)
     return scores | (judge.scores(samples) if judge else {}) | losses | baseline
 
@@ -155,7 +159,9 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     if not 0 <= options.seed < 2**63:
         raise sw.UserError(f"--seed={options.seed} is not a seed; give a whole number from 0 to 2**63 - 1")
     out = options.out or Path("samples.png")
-    write_image(out, grid(draw(run.load(build_model(run)), options.count, options.seed)).numpy())
+    with run.autocast():
+        samples = draw(for_inference(run.load(build_model(run))), options.count, options.seed)
+    write_image(out, grid(samples).numpy())
     print(out)
 
 

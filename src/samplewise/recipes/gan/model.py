@@ -10,8 +10,12 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+
+from samplewise.recipes._shared.kernels import is_eager_on_cpu
 
 LEAK = 0.2
+_FEW_COLOURS = 4
 
 
 class Gan(nn.Module):
@@ -79,14 +83,30 @@ def convolutional_generator(noise: int, hidden: int, channels: Sequence[int], sh
     layers.append(_Unflatten(*smallest))
     for wide, narrow in pairwise(reversed(channels)):
         layers.extend([nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=False), nn.BatchNorm2d(narrow), nn.ReLU()])
-    return layers.extend([nn.ConvTranspose2d(channels[0], shape[0], 4, 2, 1), _margin(channels, shape, -1), nn.Tanh()])
+    return layers.extend([ToPixels(channels[0], shape[0]), _margin(channels, shape, -1), nn.Tanh()])
 
 
 def convolutional_discriminator(hidden: int, channels: Sequence[int], shape: Sequence[int]) -> nn.Module:
     layers = nn.Sequential(_margin(channels, shape, 1))
     for narrow, wide in pairwise([shape[0], *channels]):
-        layers.extend([nn.Conv2d(narrow, wide, 4, 2, 1), nn.LeakyReLU(LEAK)])
+        layers.extend([nn.Conv2d(narrow, wide, 4, 2, 1), nn.LeakyReLU(LEAK, inplace=True)])
     return layers.extend([_Flatten(), *_verdict(math.prod(_smallest_shape(channels, shape)), hidden)])
+
+
+class ToPixels(nn.ConvTranspose2d):
+    """Doubles the sides. With few colours, a CPU is faster if each pixel of a 2x2 square is a channel of its own."""
+
+    def __init__(self, channels: int, colours: int) -> None:
+        super().__init__(channels, colours, 4, 2, 1)
+
+    def forward(self, maps: Tensor) -> Tensor:  # type: ignore[override]
+        if self.out_channels > _FEW_COLOURS or not is_eager_on_cpu(maps):
+            return super().forward(maps)
+        assert self.bias is not None
+        # [channels, colours, tap down, row in the square, tap across, column in the square]
+        taps = F.pad(self.weight, (1, 1, 1, 1)).unflatten(3, (3, 2)).unflatten(2, (3, 2)).flip(2, 4)
+        kernel = taps.permute(1, 3, 5, 0, 2, 4).flatten(0, 2)
+        return F.pixel_shuffle(F.conv2d(maps, kernel, self.bias.repeat_interleave(4), padding=1), 2)
 
 
 class _Unflatten(nn.Module):

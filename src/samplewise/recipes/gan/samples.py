@@ -21,7 +21,7 @@ def draw(model: Gan, count: int, seed: int) -> Tensor:
     """Return images with pixels from -1 to 1. The noise is drawn on the CPU, so a seed means the same anywhere."""
     device = next(model.parameters()).device
     noise = torch.randn(count, model.noise, generator=torch.Generator().manual_seed(seed))
-    return torch.cat([model.generator(part.to(device)).cpu() for part in noise.split(EVALUATION_BATCH)])
+    return torch.cat([model.generator(part.to(device)).float().cpu() for part in noise.split(EVALUATION_BATCH)])
 
 
 def grid(samples: Tensor) -> Tensor:
@@ -42,8 +42,8 @@ class Judge:
         # Building a model draws random numbers, and having a judge must not change the training.
         with torch.random.fork_rng(devices=[]):
             trained = sw.Run(_classifier_settings(folder, run.settings), folder)
-            self.classifier = trained.load(image.build_model(trained))
-        self.device = run.device
+            self.classifier = image.trained_model(trained)
+        self.device, self.autocast = run.device, run.autocast
         if trained.facts["shape"] != run.facts["shape"]:
             raise sw.UserError(
                 f"{folder} classifies images whose channels, height and width are {trained.facts['shape']}, "
@@ -59,8 +59,9 @@ class Judge:
     def scores(self, samples: Tensor) -> dict[str, float]:
         """Each score comes with its interval, for a generator of which only these samples were drawn."""
         pixels = self.black + (samples + 1) / 2 * (self.white - self.black)
-        logits = torch.cat([self.classifier(part.to(self.device)) for part in pixels.split(EVALUATION_BATCH)])
-        confidences, classes = logits.softmax(1).max(1)
+        with self.autocast():
+            logits = torch.cat([self.classifier(part.to(self.device)) for part in pixels.split(EVALUATION_BATCH)])
+        confidences, classes = logits.float().softmax(1).max(1)
         is_rarest = classes == classes.bincount(minlength=logits.shape[1]).argmin()
         scores: dict[str, float] = {}
         for name, values in {"smallest_class_share": is_rarest, "confidence": confidences}.items():

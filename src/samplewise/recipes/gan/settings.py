@@ -37,6 +37,7 @@ class Settings(Grouping, PathColumn, LearnerSettings):
 
     preset: Literal["cntk"] | None = None
     """CNTK's basic GAN: one hidden layer of 128 in each network, and FSAdaGrad on batches of 1,024."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     validate_every: str = "500 steps"
     """How often to log a grid of samples, and their scores."""
     model: Literal["convolutional", "dense", "shallow"] = "convolutional"

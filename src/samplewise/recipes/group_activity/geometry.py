@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from samplewise.recipes._shared.log_scale import log_scale
+
 PERSON_FEATURES = 24
 SUMMARY_FEATURES = PERSON_FEATURES + 8
 _PEOPLE, _STEPS = -3, -2
@@ -61,17 +63,17 @@ def _own_features(tracks: _Tracks) -> Tensor:
     change = torch.cat([(feet - feet.roll(1, 2)) / height, log_size - log_size.roll(1, 2)]) * moved
     # What all people share is mostly the camera's motion.
     own_change = (change - _mean(change, moved, _PEOPLE)) * moved
-    speeds = _log_scale(change / _SLOW)
+    speeds = _motion(change / _SLOW)
 
     usual_height = _mean(height, seen, _PEOPLE).clamp(min=1)
     place = (feet - _mean(feet, seen, _PEOPLE)) / usual_height
     person = [
         speeds,
-        _log_scale(own_change / _SLOW),
-        _log_scale(_mean(change, moved, _STEPS) / _SLOW).expand_as(change),
+        _motion(own_change / _SLOW),
+        _motion(_mean(change, moved, _STEPS) / _SLOW).expand_as(change),
         speeds[:2] * change[:2].sign(),
         3 * (log_size[:1] - log_size[1:] + 0.8),  # about 0 for someone who stands
-        2 * _log_scale(place) * place.sign(),
+        log_scale(place) * place.sign(),
         3 * (height / usual_height).log(),
         (seen.sum(_PEOPLE, keepdim=True).clamp(min=1).log() - 1.5).expand_as(height),
         moved,
@@ -92,7 +94,7 @@ def _journey(places: Tensor, seen: Tensor) -> Tensor:
     velocity = (end - start)[:2] / height / (end - start)[2:].clamp(min=1)
     own = velocity - _mean(velocity, so_far[:, :, -1:].clamp(max=1), _PEOPLE)
     across, along = velocity[:1].abs() / _CREEP, 4 * velocity[1:].abs() / _CREEP
-    return torch.cat([_log_scale(torch.cat([across, along, own[:1] / _CREEP])), 2 * along / (across + along + 1)])
+    return torch.cat([_motion(torch.cat([across, along, own[:1] / _CREEP])), 2 * along / (across + along + 1)])
 
 
 def _neighbourhood(tracks: _Tracks) -> Tensor:
@@ -114,8 +116,8 @@ def _neighbourhood(tracks: _Tracks) -> Tensor:
         *((((-squares / reach**2).exp() * pairs).sum(1) + 1).log() for reach in (0.5, 1.2)),
         (distance.amin(1) + 0.1).log(),
         among_neighbours((across / (squares + 1e-3)).clamp(max=1)),
-        _log_scale(among_neighbours((distance - distance.roll(1, 2)).abs(), followed) / _DRIFT),
-        _log_scale(among_neighbours((y[:, None] - y).abs() * scale) / _DRIFT),
+        _motion(among_neighbours((distance - distance.roll(1, 2)).abs(), followed) / _DRIFT),
+        _motion(among_neighbours((y[:, None] - y).abs() * scale) / _DRIFT),
     ]
     return torch.stack(features)
 
@@ -125,6 +127,5 @@ def _mean(values: Tensor, mask: Tensor, dim: int) -> Tensor:
     return (values * mask).sum(dim, keepdim=True) / mask.sum(dim, keepdim=True).clamp(min=1)
 
 
-def _log_scale(values: Tensor) -> Tensor:
-    """Return asinh(|values|) / 2. PyTorch's own asinh takes one value at a time."""
-    return (values.abs() + (values * values + 1).sqrt()).log() / 2
+def _motion(values: Tensor) -> Tensor:
+    return log_scale(values) / 2

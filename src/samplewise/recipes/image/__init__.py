@@ -22,6 +22,7 @@ from samplewise.formats.tables.predictions import Given, files_to_predict, write
 from samplewise.formats.tables.writing import check_table_name
 from samplewise.recipes._shared.baselines import Scores, fitted_to_training, strongest
 from samplewise.recipes._shared.confusion import ConfusionAtEnd, draw_confusion
+from samplewise.recipes._shared.dropout import with_fast_dropout
 from samplewise.recipes._shared.image_backbone import BackboneSettings, ImageBackbone, build_learners, load_pretrained
 from samplewise.recipes._shared.images import (
     EVALUATION_BATCH,
@@ -32,6 +33,8 @@ from samplewise.recipes._shared.images import (
     trained_images,
     training_parts,
 )
+from samplewise.recipes._shared.inference import for_inference
+from samplewise.recipes._shared.intervals import with_bounds
 from samplewise.recipes._shared.pixel_models import simple_classifiers
 from samplewise.recipes._shared.settings import AUTO
 from samplewise.recipes.image.model import Classifier, PretrainedClassifier
@@ -107,7 +110,7 @@ def train(run: sw.Run[Settings]) -> None:
         run.remember(backbone=pretrained.description | {"side": side})
     run.remember(classes=classes)
 
-    model = build_model(run)
+    model = with_fast_dropout(build_model(run), run)
     if isinstance(model, Classifier):
         step = max(1, len(training) // _SAMPLED_IMAGES, len(training) * math.prod(training.shape) // _SAMPLED_VALUES)
         sample = torch.from_numpy(training.pixels(slice(None, None, step))).float()
@@ -124,8 +127,9 @@ def train(run: sw.Run[Settings]) -> None:
     examples: Any
     if isinstance(model, PretrainedClassifier) and not settings.backbone_lr:
         note(f"computing the frozen backbone's features of {len(training) + len(validation):,} images")
-        examples = Fetched(frozen_features(model, training), targets)
-        held_out = sw.Batches(Fetched(frozen_features(model, validation), actual), EVALUATION_BATCH)
+        with trainer.autocast():
+            examples = Fetched(frozen_features(model, training), targets)
+            held_out = sw.Batches(Fetched(frozen_features(model, validation), actual), EVALUATION_BATCH)
     else:
         examples = Shifted(training, targets, settings.shift)
         held_out = in_order(run, Fetched(validation, actual))
@@ -142,7 +146,7 @@ def frozen_features(model: PretrainedClassifier, part: LabelledImages) -> np.nda
     """A frozen backbone sees each image once, and not once an epoch."""
     starts, device = range(0, len(part), _BACKBONE_BATCH), model.head.weight.device
     blocks = (torch.tensor(part.pixels(slice(start, start + _BACKBONE_BATCH)), device=device) for start in starts)
-    rows = (row for block in blocks for row in model.features(block).cpu().numpy())
+    rows = (row for block in blocks for row in model.features(block).float().cpu().numpy())
     return mapped_rows(rows, np.float32, [model.backbone.features])
 
 
@@ -153,13 +157,13 @@ def in_order(run: sw.Run[Settings], data: Any) -> sw.Batches:
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     given, share = read_as_trained(run, labelled=True), run.settings.validation_share
     test = scored_images(run, given, share)
-    trainer = run.evaluator(run.load(build_model(run)), objective)
     actual = class_numbers(test, run)
+    trainer = run.evaluator(trained_model(run), with_bounds(objective, "accuracy", groups=test.groups()))
     batches = in_order(run, Fetched(test, actual))
-    predicted = trainer.predict(batches).argmax(1).numpy()
-    if run.settings.confusion is not None and run.workers.is_leader:
-        draw_confusion(run.settings.confusion, actual, predicted, run.facts["classes"], run.settings.split.title())
-    bounds = sw.interval("accuracy", predicted == actual, groups=test.groups())
+    if run.settings.confusion is not None:
+        predicted = trainer.predict(batches).argmax(1)
+        if run.workers.is_leader:
+            draw_confusion(run.settings.confusion, actual, predicted, run.facts["classes"], run.settings.split.title())
 
     def simple_scores(trained: sw.Run[Settings]) -> Scores | None:
         training = trained_images(run, given if trained is run else read_as_trained(trained, labelled=True), share)
@@ -168,13 +172,15 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
         guesses = simple_classifiers(training, class_numbers(training, run), test)
         return {name: {"accuracy": float(np.mean(each == actual))} for name, each in guesses.items()}
 
-    return trainer.evaluate(batches) | bounds | strongest(fitted_to_training(run, simple_scores))
+    metrics = trainer.evaluate(batches)
+    with trainer.evaluating():  # for its faster matrix products
+        return metrics | strongest(fitted_to_training(run, simple_scores))
 
 
 def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     check_table_name(options.out)
     given, pixels = read_pictures(options.inputs, run)
-    logits = run.evaluator(run.load(build_model(run))).predict(in_order(run, pixels))
+    logits = run.evaluator(trained_model(run)).predict(in_order(run, pixels)).float()
     probabilities, numbers = logits.softmax(1).max(1)
     results = zip((run.facts["classes"][number] for number in numbers.tolist()), probabilities.tolist(), strict=True)
     write_predictions(options.out, ["class", "probability"], zip(given, results, strict=True), decimals=4)
@@ -217,6 +223,11 @@ def build_model(run: sw.Run[Settings]) -> Classifier | PretrainedClassifier:
     if "backbone" in facts:
         return PretrainedClassifier(run.settings, facts["backbone"], facts["full_scale"], classes)
     return Classifier(run.settings, facts["shape"], classes)
+
+
+def trained_model(run: sw.Run[Settings]) -> Classifier | PretrainedClassifier:
+    model = run.load(build_model(run))
+    return for_inference(model) if isinstance(model, Classifier) else model
 
 
 def class_numbers(part: LabelledImages, run: sw.Run[Settings]) -> np.ndarray:

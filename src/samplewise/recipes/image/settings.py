@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NotRequired
+from typing import Any, ClassVar, Literal, NotRequired
 
 import samplewise as sw
 from samplewise.recipes._shared.image_backbone import BackboneSettings
@@ -20,6 +20,7 @@ class Settings(PathColumn, LabelColumn, BackboneSettings):
 
     batch: int = 128
     """Images per optimizer step, over all workers."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     channels: tuple[int, ...] = (32, 64)
     """The channels of each convolutional block. Each block halves the image."""
     width: int = 1024

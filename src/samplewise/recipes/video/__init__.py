@@ -17,6 +17,7 @@ from samplewise.formats.video.videos import SUFFIXES, Undecodable
 from samplewise.recipes._shared import learners
 from samplewise.recipes._shared.baselines import if_possible
 from samplewise.recipes._shared.confusion import ConfusionAtEnd, draw_confusion
+from samplewise.recipes._shared.intervals import with_bounds
 from samplewise.recipes.video.baseline import regression_accuracy
 from samplewise.recipes.video.clips import Clips, open_cache, spaced_clips
 from samplewise.recipes.video.model import Classifier, build_model, colour_channels
@@ -101,17 +102,15 @@ def build_learner(settings: Settings, model: Classifier, schedule: sw.Span, vide
 
 
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
-    trainer = run.evaluator(run.load(build_model(run)), objective)
-    parts = read_parts(run)
+    model, parts = run.load(build_model(run)), read_parts(run)
     test = Clips(run, scored_videos(run, parts))
+    trainer = run.evaluator(model, with_bounds(objective, "accuracy", groups=[video.group for video in test.videos]))
     batches = in_order(run, test)
-    predicted = predicted_classes(trainer, batches).numpy()
-    if run.settings.confusion is not None and run.workers.is_leader:
-        draw_confusion(
-            run.settings.confusion, test.targets, predicted, run.facts["classes"], run.settings.split.title()
-        )
+    if run.settings.confusion is not None:
+        predicted = predicted_classes(trainer, batches)
+        if run.workers.is_leader:
+            draw_confusion(run.settings.confusion, test.targets, predicted, run.facts["classes"], run.settings.split.title())
     metrics = trainer.evaluate(batches)
-    metrics |= sw.interval("accuracy", predicted == test.targets, groups=[video.group for video in test.videos])
     with if_possible():
         metrics["baseline_accuracy"] = regression_accuracy(Clips(run, trained_videos(run, parts)), test)
     return metrics | {"videos": len(test)}
@@ -144,12 +143,14 @@ def export(run: sw.Run[Settings]) -> sw.Export:
 
 def instructions(settings: Settings) -> str:
     assert settings.image_size is not None
-    (frames, height, width), colours = settings.clip_shape, "R, G and B" if colour_channels(settings) == 3 else "grey"
+    frames, height, width = settings.clip_shape
+    colours = "R, G and B" if colour_channels(settings) == 3 else "grey (FFmpeg's `gray`, at full range)"
+    averaging = f"averages the softmax of {settings.clips} clips, evenly spaced from the first frame to the last"
     return (
         f"- `clips` is [batch, channels, time, height, width] in {colours}, from 0 to 255, with the top row first.\n"
         f"- Turn the video upright, bring it to {settings.frame_rate:g} frames a second, and scale all of each frame "
         f"to {settings.image_size[1]} wide by {settings.image_size[0]} high, by averaging areas. Then take the "
         f"central {width} by {height} pixels of {frames} frames. A shorter video repeats its last frame.\n"
-        "- `logits` has a column for each line of `labels.txt`. `samplewise predict` averages the softmax of "
-        f"{settings.clips} evenly spaced clips."
+        "- `logits` has a column for each line of `labels.txt`. "
+        f"`samplewise predict` {averaging if settings.clips > 1 else 'takes the middle clip'}."
     )

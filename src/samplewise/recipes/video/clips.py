@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ from samplewise.formats.video.videos import Decoding
 from samplewise.recipes.video.model import colour_channels
 from samplewise.recipes.video.settings import Settings
 
+_OPEN_VIDEOS = 200  # each map holds a file open
+
 
 class Clips:
     """An example is (uint8 clips [clips, channels, time, height, width], class number, weight in the loss).
@@ -24,7 +27,7 @@ class Clips:
 
     def __init__(self, run: sw.Run[Settings], videos: Sequence[Video], *, training: bool = False) -> None:
         self.settings, self.videos = run.settings, videos
-        self.cache = open_cache(run.settings)
+        self.frames = lru_cache(_OPEN_VIDEOS if training else 0)(open_cache(run.settings).frames)
         self.cut = random_clip if training else spaced_clips
         numbers = {name: number for number, name in enumerate(run.facts["classes"])}
         self.targets = [numbers[video.label] for video in videos]
@@ -39,7 +42,7 @@ class Clips:
         return len(self.videos)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int, np.float32]:
-        frames, target = self.cache.frames(self.videos[index].path), self.targets[index]
+        frames, target = self.frames(self.videos[index].path), self.targets[index]
         return self.cut(frames, self.settings), target, np.float32(self.weights[target])
 
 
@@ -68,6 +71,9 @@ def _clip(frames: np.ndarray, corner: list[int], settings: Settings) -> Tensor:
 
 
 def open_cache(settings: Settings, folder: Path | None = None) -> ClipCache:
+    return ClipCache(folder or settings.cache or default_folder(), decoding_of(settings))
+
+
+def decoding_of(settings: Settings) -> Decoding:
     assert settings.image_size is not None
-    decoding = Decoding(colour_channels(settings), *settings.image_size, settings.frame_rate)
-    return ClipCache(folder or settings.cache or default_folder(), decoding)
+    return Decoding(colour_channels(settings), *settings.image_size, settings.frame_rate)

@@ -24,7 +24,7 @@ class Classifier(nn.Module):
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
     def forward(self, clips: Tensor) -> Tensor:
-        logits: Tensor = self.layers(self.features(clips.float()).to(memory_format=torch.channels_last_3d))
+        logits: Tensor = self.layers(self.features(clips).to(memory_format=torch.channels_last_3d))
         return logits
 
 

@@ -1,18 +1,19 @@
 """Scoring a video, by the mean of its clips' probabilities."""
 
 import math
-import tempfile
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import samplewise as sw
+from samplewise.formats.arrays import mapped_rows
 from samplewise.formats.bad_items import BadItems
 from samplewise.formats.tables.predictions import Given
-from samplewise.formats.video.videos import Undecodable
-from samplewise.recipes.video.clips import Clips, open_cache, spaced_clips
+from samplewise.formats.video.videos import Undecodable, read_frames
+from samplewise.recipes.video.clips import Clips, decoding_of, spaced_clips
 from samplewise.recipes.video.model import Classifier, build_model
 from samplewise.recipes.video.settings import Settings
 
@@ -25,10 +26,13 @@ def log_probabilities(model: Classifier, clips: Tensor) -> Tensor:
 
 
 def in_order(run: sw.Run[Settings], clips: Clips) -> sw.Batches:
-    """Batches with about as many clips as a forward pass of training."""
-    settings = run.settings
+    return sw.Batches(clips, _videos_at_once(run.settings))
+
+
+def _videos_at_once(settings: Settings) -> int:
+    """They have about as many clips as a forward pass of training."""
     size = settings.micro_batch if isinstance(settings.micro_batch, int) else settings.batch
-    return sw.Batches(clips, max(1, (size or 1) // settings.clips))
+    return max(1, (size or 1) // settings.clips)
 
 
 def predicted_classes(trainer: sw.Trainer, batches: sw.Batches) -> Tensor:
@@ -40,16 +44,19 @@ def predictions(
     run: sw.Run[Settings], files: list[tuple[Path, Given]], top: int
 ) -> Iterator[tuple[Given, list[object]]]:
     model, classes, bad = run.load(build_model(run)), run.facts["classes"], BadItems("videos")
-    for file, given in files:
-        try:
-            # These videos are read once, so they stay out of the lasting cache.
-            with tempfile.TemporaryDirectory() as folder:
-                clips = spaced_clips(open_cache(run.settings, Path(folder)).frames(file), run.settings)
-        except Undecodable as error:
-            bad.add(str(error))
-            continue
-        with torch.no_grad():
-            best = log_probabilities(model, clips[None].to(run.device))[0].exp().topk(top)
-        ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        yield given, [cell for number, chance in ranked for cell in (classes[number], chance)]
+    decoding = decoding_of(run.settings)
+
+    def decoded() -> Iterator[tuple[Given, Tensor]]:
+        for file, given in files:
+            try:  # these videos are read once, so they stay out of the lasting cache
+                yield given, spaced_clips(mapped_rows(read_frames(file, decoding), "u1", decoding[:3]), run.settings)
+            except Undecodable as error:
+                bad.add(str(error))
+
+    videos = decoded()
+    while some := list(islice(videos, _videos_at_once(run.settings))):
+        with torch.no_grad(), run.autocast():
+            best = log_probabilities(model, torch.stack([clips for _, clips in some]).to(run.device)).exp().topk(top)
+        for (given, _), numbers, chances in zip(some, best.indices.tolist(), best.values.tolist(), strict=True):
+            yield given, [cell for number, chance in zip(numbers, chances, strict=True) for cell in (classes[number], chance)]
     bad.settle(len(files), lenient=True)

@@ -42,6 +42,7 @@ class Settings(PathColumn, LabelColumn, AdamWSettings):
     """CNTK's VGG-style network on 112x112 pixels, with momentum SGD and its per-sample rates. It wants a GPU."""
     batch: int | None = None  # type: ignore[assignment]
     """Clips per optimizer step, over all workers: 16, or 2 in the preset."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     features: Literal["motion", "differences", "pixels"] | None = None
     """What the network sees: by default optical flow, which hides the background; frame differences; or colours."""
     frames: int | None = None
