@@ -11,11 +11,8 @@ from PIL import Image
 import samplewise as sw
 from samplewise.formats.image.idx import read_idx
 from samplewise.formats.image.images import read_image
-from samplewise.recipes._shared.inference import for_inference
 from samplewise.recipes._shared.pixel_models import nearest_rows
-from samplewise.recipes.gan.model import convolutional_generator
-from samplewise.recipes.image.model import Classifier
-from samplewise.recipes.image.settings import Settings
+from samplewise.recipes.image.model import Halving
 from tests.recipes.tiny.image import SMALL, idx, stripes, write_idx, write_pictures
 from tests.support import assert_same_bits, cli, weights_of
 
@@ -130,20 +127,10 @@ def test_a_damaged_idx_file_is_read_or_refused(tmp_path_factory, place, value, l
         assert str(path) in str(error)
 
 
-@pytest.mark.parametrize("shape", [[1, 8, 12], [3, 6, 7]])
-def test_folding_for_inference_changes_no_result(shape):
-    torch.manual_seed(0)
-    networks = {
-        Classifier(Settings(channels=(4, 6), width=8), shape, 3): torch.randn(5, *shape),
-        convolutional_generator(4, 8, (4, 6), shape): torch.randn(5, 4),
-    }
-    for model, inputs in networks.items():
-        for parameter in model.double().parameters():
-            torch.nn.init.normal_(parameter, std=0.3)
-        model(inputs.double())  # gives batch norm its statistics
-        expected = model.eval()(inputs.double())
-        torch.testing.assert_close(for_inference(model)(inputs.double()), expected)
-        assert not any("running_mean" in name for name in model.state_dict())
+@pytest.mark.parametrize("size", [(8, 12), (6, 7), (1, 2)])
+def test_halving_is_max_pooling(size):
+    maps = torch.randn(3, 4, *size)
+    assert torch.equal(Halving()(maps), torch.nn.functional.max_pool2d(maps, 2, ceil_mode=True))
 
 
 @pytest.mark.parametrize("known", [1, 5, 17, 100, 2100])

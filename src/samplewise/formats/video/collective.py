@@ -262,4 +262,6 @@ def _pictures(folder: Path | None, key: int, window: Window) -> list[Path | None
     return [file if file.is_file() else None for file in files]
 
 
-LAYOUT = Layout("Collective Activity", ACTIVITIES, ACTIONS, tuple(range(len(ACTIVITIES))), STRIDE, find_videos, is_majority=True)
+LAYOUT = Layout(
+    "Collective Activity", ACTIVITIES, ACTIONS, tuple(range(len(ACTIVITIES))), STRIDE, find_videos, is_majority=True
+)

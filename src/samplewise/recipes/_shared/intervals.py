@@ -39,7 +39,9 @@ def bounds(
     return {name + suffix: sw.collected(partial(end, name + suffix), *rows) for suffix in _ENDS}
 
 
-def with_bounds(objective: Callable[[Any, Any], Metrics], name: str, *, groups: Groups) -> Callable[[Any, Any], Metrics]:
+def with_bounds(
+    objective: Callable[[Any, Any], Metrics], name: str, *, groups: Groups
+) -> Callable[[Any, Any], Metrics]:
     """Return an objective that adds the `bounds` of its metric `name`, which says of each example if it is right."""
 
     def bounded(model: Any, batch: Any) -> Metrics:

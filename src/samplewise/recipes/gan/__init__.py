@@ -20,7 +20,6 @@ from samplewise.recipes._shared.images import (
     trained_images,
     training_parts,
 )
-from samplewise.recipes._shared.inference import for_inference
 from samplewise.recipes._shared.learners import RATES, LearnerSettings, OptimizerName, build_learner
 from samplewise.recipes._shared.pixel_models import gaussian_samples
 from samplewise.recipes._shared.settings import AUTO
@@ -128,7 +127,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     judge = judge_of(run)
     given = read_as_trained(run, labelled=False)
     images = scored_images(run, given, None)
-    model = for_inference(run.load(build_model(run)))
+    model = run.load(build_model(run))
     phases = [sw.Phase("discriminator", discriminator_loss, ()), sw.Phase("generator", generator_loss, ())]
     trainer = run.evaluator(model, phases=phases)
     losses = trainer.evaluate(sw.Batches(Fetched(images), EVALUATION_BATCH))
@@ -160,7 +159,7 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
         raise sw.UserError(f"--seed={options.seed} is not a seed; give a whole number from 0 to 2**63 - 1")
     out = options.out or Path("samples.png")
     with run.autocast():
-        samples = draw(for_inference(run.load(build_model(run))), options.count, options.seed)
+        samples = draw(run.load(build_model(run)), options.count, options.seed)
     write_image(out, grid(samples).numpy())
     print(out)
 

@@ -42,7 +42,7 @@ class Judge:
         # Building a model draws random numbers, and having a judge must not change the training.
         with torch.random.fork_rng(devices=[]):
             trained = sw.Run(_classifier_settings(folder, run.settings), folder)
-            self.classifier = image.trained_model(trained)
+            self.classifier = trained.load(image.build_model(trained))
         self.device, self.autocast = run.device, run.autocast
         if trained.facts["shape"] != run.facts["shape"]:
             raise sw.UserError(

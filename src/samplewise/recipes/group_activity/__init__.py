@@ -17,13 +17,20 @@ from samplewise.formats.video.scenes import Scenes, Video, Window
 from samplewise.recipes._shared.baselines import if_possible
 from samplewise.recipes._shared.confusion import ConfusionAtEnd, draw_confusion
 from samplewise.recipes._shared.dropout import with_fast_dropout
-from samplewise.recipes._shared.intervals import with_bounds
 from samplewise.recipes._shared.image_backbone import ImageBackbone, build_learners, load_pretrained
+from samplewise.recipes._shared.intervals import with_bounds
 from samplewise.recipes._shared.splits import rule_of
 from samplewise.recipes.group_activity.baseline import forest_accuracies
 from samplewise.recipes.group_activity.deployed import export_of
 from samplewise.recipes.group_activity.examples import Examples, Training, collate
-from samplewise.recipes.group_activity.model import Batch, GroupNetwork, Network, PooledNetwork, PretrainedCrops, crop_network
+from samplewise.recipes.group_activity.model import (
+    Batch,
+    GroupNetwork,
+    Network,
+    PooledNetwork,
+    PretrainedCrops,
+    crop_network,
+)
 from samplewise.recipes.group_activity.outputs import Label, Prediction, write_predictions
 from samplewise.recipes.group_activity.settings import Facts, PredictOptions, Settings
 from samplewise.recipes.group_activity.splits import (
@@ -116,7 +123,11 @@ def train(run: sw.Run[Settings]) -> None:
         # On unseen videos the loss is lowest before the network has learned much, so it makes a poor judge.
         options = {"validation": in_order(run, examples), "best": "group_accuracy", "callbacks": [plot]}
     examples_to_fit = Training(
-        Examples(scenes, training, crop_size(run)), layout, balance=settings.balance, augment=settings.augment, narrows=layout.is_majority and isinstance(model, PooledNetwork)
+        Examples(scenes, training, crop_size(run)),
+        layout,
+        balance=settings.balance,
+        augment=settings.augment,
+        narrows=layout.is_majority and isinstance(model, PooledNetwork),
     )
     run.fit(
         trainer,
@@ -165,7 +176,10 @@ def stored_examples(run: sw.Run[Settings], part: str) -> Examples:
     settings, training, validation = run.settings, run.facts["training_videos"], run.facts["validation_videos"]
     names = training if part == "train" else validation
     if not names:
-        raise sw.UserError(f"{run.folder} was trained without validation; give --split train or test, or a new run --validation-share 0.15")
+        raise sw.UserError(
+            f"{run.folder} was trained without validation; "
+            "give --split train or test, or train a new run with --validation-share 0.15"
+        )
     videos = [video for video in find_videos(settings.data, trained_on=run.facts["layout"])[1] if video.name in names]
     if missing := set(names) - {video.name for video in videos}:
         raise sw.UserError(

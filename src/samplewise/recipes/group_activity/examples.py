@@ -57,7 +57,9 @@ class Training:
     With `narrows`, that variation includes leaving people out. It is for boxes alone.
     """
 
-    def __init__(self, examples: Examples, layout: Layout, *, balance: bool, augment: bool, narrows: bool = False) -> None:
+    def __init__(
+        self, examples: Examples, layout: Layout, *, balance: bool, augment: bool, narrows: bool = False
+    ) -> None:
         self.examples, self.layout, self.augment = examples, layout, augment
         self.narrows = narrows
         videos = examples.scenes.index["video"][examples.chosen]
@@ -73,7 +75,9 @@ class Training:
         example = self.examples[index]
         if not self.augment:
             return example
-        return varied(narrowed(example) if self.narrows and np.random.random() < _NARROWED_SHARE else example, self.layout)
+        return varied(
+            narrowed(example) if self.narrows and np.random.random() < _NARROWED_SHARE else example, self.layout
+        )
 
 
 def even_shares(videos: np.ndarray, activities: np.ndarray) -> np.ndarray:

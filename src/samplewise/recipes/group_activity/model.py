@@ -64,7 +64,10 @@ class PooledNetwork(nn.Module):
         real = seen.any(2, keepdim=True)
         people = summarize(boxes.to(self.group_head.weight.dtype), seen)[:, :, None]  # as if of one step
         group = self.dropout(masked_mean(people, real, 1))
-        group_logits, person_logits = self.group_head(group[:, 0]), self.person_head(people) + self.person_context(group)
+        group_logits, person_logits = (
+            self.group_head(group[:, 0]),
+            self.person_head(people) + self.person_context(group),
+        )
         return (
             Guess((_GAIN * group_logits).log_softmax(-1), real.any(1)),
             Guess((_GAIN * person_logits).log_softmax(-1), real),

@@ -70,7 +70,9 @@ def divided(run: sw.Run[Settings], layout: Layout, videos: list[Video], window: 
     if is_from_earlier_release(run):
         used = {*run.facts["training_videos"], *run.facts["validation_videos"]}
         scenes = Scenes(others if "test" in parts else [video for video in others if video.name in used], window)
-        return scenes, earlier.scenes(run.facts, [scenes.video_of(clip).name for clip in range(len(scenes))], share or 0)
+        return scenes, earlier.scenes(
+            run.facts, [scenes.video_of(clip).name for clip in range(len(scenes))], share or 0
+        )
     scenes = Scenes(others, window)
     if share is None:
         has_pictures = reads_pictures(run.settings, scenes, np.arange(len(scenes)))

@@ -33,7 +33,6 @@ from samplewise.recipes._shared.images import (
     trained_images,
     training_parts,
 )
-from samplewise.recipes._shared.inference import for_inference
 from samplewise.recipes._shared.intervals import with_bounds
 from samplewise.recipes._shared.pixel_models import simple_classifiers
 from samplewise.recipes._shared.settings import AUTO
@@ -158,7 +157,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     given, share = read_as_trained(run, labelled=True), run.settings.validation_share
     test = scored_images(run, given, share)
     actual = class_numbers(test, run)
-    trainer = run.evaluator(trained_model(run), with_bounds(objective, "accuracy", groups=test.groups()))
+    trainer = run.evaluator(run.load(build_model(run)), with_bounds(objective, "accuracy", groups=test.groups()))
     batches = in_order(run, Fetched(test, actual))
     if run.settings.confusion is not None:
         predicted = trainer.predict(batches).argmax(1)
@@ -180,7 +179,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
 def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     check_table_name(options.out)
     given, pixels = read_pictures(options.inputs, run)
-    logits = run.evaluator(trained_model(run)).predict(in_order(run, pixels)).float()
+    logits = run.evaluator(run.load(build_model(run))).predict(in_order(run, pixels)).float()
     probabilities, numbers = logits.softmax(1).max(1)
     results = zip((run.facts["classes"][number] for number in numbers.tolist()), probabilities.tolist(), strict=True)
     write_predictions(options.out, ["class", "probability"], zip(given, results, strict=True), decimals=4)
@@ -223,11 +222,6 @@ def build_model(run: sw.Run[Settings]) -> Classifier | PretrainedClassifier:
     if "backbone" in facts:
         return PretrainedClassifier(run.settings, facts["backbone"], facts["full_scale"], classes)
     return Classifier(run.settings, facts["shape"], classes)
-
-
-def trained_model(run: sw.Run[Settings]) -> Classifier | PretrainedClassifier:
-    model = run.load(build_model(run))
-    return for_inference(model) if isinstance(model, Classifier) else model
 
 
 def class_numbers(part: LabelledImages, run: sw.Run[Settings]) -> np.ndarray:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from samplewise.recipes._shared.image_backbone import ImageBackbone
+from samplewise.recipes._shared.kernels import is_eager_on_cpu
 from samplewise.recipes.image.settings import Settings
 
 
@@ -25,7 +26,7 @@ class Classifier(nn.Module):
         for channels in settings.channels:
             convolution = nn.Conv2d(depth, channels, 5, padding=2, bias=False)
             # Pooling before the ReLU gives the same result on a quarter of the values.
-            self.blocks.extend([convolution, nn.BatchNorm2d(channels), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()])
+            self.blocks.extend([convolution, nn.BatchNorm2d(channels), Halving(), nn.ReLU()])
             depth, height, width = channels, -(-height // 2), -(-width // 2)
         self.head = nn.Sequential(
             nn.Flatten(),
@@ -41,6 +42,16 @@ class Classifier(nn.Module):
         normalised = ((pixels - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
         logits: Tensor = self.head(self.blocks(normalised))
         return logits
+
+
+class Halving(nn.Module):
+    """Max pooling over 2x2 pixels. PyTorch's notes where each maximum was, even if no gradient will need it."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if maps.requires_grad or not is_eager_on_cpu(maps) or maps.shape[2] % 2 or maps.shape[3] % 2:
+            return F.max_pool2d(maps, 2, ceil_mode=True)
+        rows = torch.maximum(maps[:, :, ::2], maps[:, :, 1::2])
+        return torch.maximum(rows[..., ::2], rows[..., 1::2])
 
 
 class PretrainedClassifier(nn.Module):

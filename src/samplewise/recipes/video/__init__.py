@@ -109,7 +109,9 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     if run.settings.confusion is not None:
         predicted = predicted_classes(trainer, batches)
         if run.workers.is_leader:
-            draw_confusion(run.settings.confusion, test.targets, predicted, run.facts["classes"], run.settings.split.title())
+            draw_confusion(
+                run.settings.confusion, test.targets, predicted, run.facts["classes"], run.settings.split.title()
+            )
     metrics = trainer.evaluate(batches)
     with if_possible():
         metrics["baseline_accuracy"] = regression_accuracy(Clips(run, trained_videos(run, parts)), test)

@@ -58,5 +58,8 @@ def predictions(
         with torch.no_grad(), run.autocast():
             best = log_probabilities(model, torch.stack([clips for _, clips in some]).to(run.device)).exp().topk(top)
         for (given, _), numbers, chances in zip(some, best.indices.tolist(), best.values.tolist(), strict=True):
-            yield given, [cell for number, chance in zip(numbers, chances, strict=True) for cell in (classes[number], chance)]
+            yield (
+                given,
+                [cell for number, chance in zip(numbers, chances, strict=True) for cell in (classes[number], chance)],
+            )
     bad.settle(len(files), lenient=True)
