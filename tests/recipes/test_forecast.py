@@ -15,6 +15,7 @@ import samplewise as sw
 from samplewise.formats.rasters import read_series
 from samplewise.recipes.forecast import Settings, outputs
 from samplewise.recipes.forecast.climate import Climate
+from samplewise.recipes.forecast.convlstm import ConvLSTM
 from samplewise.recipes.forecast.timeline import split_of
 from samplewise.recipes.forecast.windows import Window, Windows, firsts_within
 from tests.formats.raster_files import save_geotiff, save_netcdf, save_with_gdal
@@ -62,6 +63,19 @@ def trained(folder):
 def no_picture(monkeypatch):
     """Drawing takes longer than all the rest of a command."""
     monkeypatch.setattr(outputs, "draw", lambda *arguments: None)
+
+
+def test_the_convlstm_and_its_gradient_are_those_of_the_plain_equations():
+    torch.manual_seed(0)
+    layer, frames = ConvLSTM(2, 3, 3), torch.randn(4, 2, 5, 6, 2, requires_grad=True)
+    hidden, cell, states = torch.zeros(2, 3, 5, 6), 0, []
+    for frame in frames.movedim(-1, 2):
+        admit, keep, emit, candidate = layer.gates(torch.cat([frame, hidden], 1)).chunk(4, 1)
+        cell = (keep + 1).sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+        states.append(hidden := emit.sigmoid() * cell.tanh())
+    direction, inputs = torch.randn(4, 2, 5, 6, 3), [frames, *layer.parameters()]
+    results = layer(frames), torch.stack(states).movedim(2, -1)
+    torch.testing.assert_close(*((each, torch.autograd.grad(each, inputs, direction)) for each in results))
 
 
 def test_resume_gives_the_same_bits(stack, trained, tmp_path):

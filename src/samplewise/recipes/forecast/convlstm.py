@@ -29,8 +29,9 @@ class Network(nn.Module):
         for layer in self.layers:
             frames = layer(frames)
             if self.training:
-                planes = frames.flatten(0, 1).permute(0, 3, 1, 2)
-                frames = self.dropout(planes).permute(0, 2, 3, 1).view_as(frames)
+                steps, batch, _, width, channels = frames.shape
+                kept = self.dropout(frames.new_ones(steps * batch, channels, 1, 1)).view(steps, batch, 1, 1, channels)
+                frames = frames * kept.repeat(1, 1, 1, width, 1)  # whole rows multiply faster than single pixels
             outputs.append(frames[steps_in - 1 :])
         assert self.head.bias is not None
         # Not a matrix product, which mixed precision would round to three digits.
