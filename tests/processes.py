@@ -10,9 +10,8 @@ from pathlib import Path
 import torch
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    ["torch._dynamo", "samplewise.engine.trainer", "torch.distributed.fsdp", "tensorboardX", "pytest"]
-)
+PRELOADED = ["torch._dynamo", "samplewise.engine.trainer", "torch.distributed.fsdp", "tensorboardX", "pytest"]
+FORKS.set_forkserver_preload(PRELOADED)
 
 
 @dataclass

@@ -3,13 +3,14 @@
 import multiprocessing
 import os
 import random
-import socket
 import time
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
+from torch.distributed import TCPStore
 
 import samplewise as sw
 from tests import problems
@@ -107,9 +108,9 @@ class Job:
     """`function` on `workers` processes. It waits at step `hold_at` until `hold_at` is changed."""
 
     def __init__(self, function, folder, workers=1, hold_at=-1):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        # As under torchrun, the store is there first. A worker that came before the leader would wait half a second.
+        self._store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        port = self._store.port
         self.folder = Path(folder)
         self.step, self.hold_at = FORKS.RawValue("i", 0), FORKS.RawValue("i", hold_at)
         self.processes = [
@@ -119,11 +120,12 @@ class Job:
         for process in self.processes:
             process.start()
 
-    def wait_for(self, condition):
-        deadline = time.monotonic() + 120
+    def wait_for(self, condition, pause=0.0002):
+        waited, last = 0.0, time.monotonic()
         while not condition():
-            assert all(process.is_alive() for process in self.processes) and time.monotonic() < deadline
-            time.sleep(0.0002)
+            assert not wait([process.sentinel for process in self.processes], pause), "a worker has ended"
+            waited += min(1.0, -last + (last := time.monotonic()))  # the clock goes on while all is suspended
+            assert waited < 120, f"the job hangs after step {self.step.value}"
 
     def is_writing(self):
         return any(self.folder.glob("checkpoints/.*.partial"))
@@ -133,15 +135,16 @@ class Job:
             process.kill()
         self.join()
 
-    def join(self):
+    def join(self, timeout=120):
         for process in self.processes:
-            process.join(120)
+            process.join(timeout)
             process.kill()
         return [process.exitcode for process in self.processes]
 
 
 def _work(function, folder, rank, workers, port, step, hold_at):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(workers), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     sw.setup(0, device="cpu")
