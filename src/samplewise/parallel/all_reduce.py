@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samplewise import torch_private
 from samplewise.parallel.sync import Numbered, Sync
-from samplewise.parallel.workers import Workers
+from samplewise.parallel.workers import Merge, Workers, with_flags
 
 _BUCKET_BYTES = 16 << 20
 _ABSENT, _SPARSE, _DENSE = range(3)
@@ -147,7 +147,7 @@ class GradientSum:
         self._overlap = _Overlap(self._workers, self._dense, self._buckets)
         return self._overlap.passes(micro_batches) if runs_hooks else micro_batches
 
-    def __call__(self, parameters: Sequence[Tensor], note: bytes) -> list[bytes]:
+    def __call__(self, parameters: Sequence[Tensor], note: bytes, merge: Merge | None = None) -> list[bytes]:
         workers, flat, overlap, self._overlap = self._workers, self._buckets.flat, self._overlap, None
         if overlap is not None:
             overlap.start_the_rest()
@@ -156,7 +156,9 @@ class GradientSum:
         rides_along = bool(parameters) and len(flat) == 1 and workers.sends_directly(flat[0])
         if rides_along:
             self._fill()
-        messages = workers.gather_bytes_and_sum_(message, flat[0]) if rides_along else workers.gather_bytes(message)
+            messages = workers.gather_bytes_and_sum_(message, flat[0])
+        else:
+            messages = workers.gather_bytes(message, with_flags(merge, len(note)))
         if overlap is not None:
             overlap.finish()
 

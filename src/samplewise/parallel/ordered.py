@@ -15,7 +15,7 @@ from samplewise.parallel.buffers import OrderedBuffers
 from samplewise.parallel.small_gradients import SmallGradients
 from samplewise.parallel.strategy import Strategy, Synced, T
 from samplewise.parallel.sync import Numbered, Reducer, Sync
-from samplewise.parallel.workers import Workers
+from samplewise.parallel.workers import Merge, Workers
 from samplewise.tensors import summing_dtype
 
 # A GPU kernel may round otherwise on memory that is aligned otherwise.
@@ -122,14 +122,14 @@ class OrderedSum:
             bucket.is_empty = True
         return self._in_rounds(micro_batches)
 
-    def __call__(self, parameters: Sequence[Tensor], note: bytes) -> list[bytes]:
+    def __call__(self, parameters: Sequence[Tensor], note: bytes, merge: Merge | None = None) -> list[bytes]:
         while self._round({}, is_busy=False):
             pass
         for bucket in self._buckets:
             if not bucket.is_empty:
                 bucket.hand_out(self._used)
         self._sparse.add_up()
-        return self._workers.gather_bytes(note)
+        return self._workers.gather_bytes(note, merge)
 
     def _in_rounds(self, micro_batches: Sequence[Numbered]) -> Iterator[Numbered]:
         rounds = 0

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from torch import Tensor
 
 from samplewise.clock import Clock
-from samplewise.parallel.workers import Workers
+from samplewise.parallel.workers import Merge, Workers
 
 
 class _MicroBatch(Protocol):
@@ -29,8 +29,8 @@ class Reducer(Protocol):
         A pass that is replayed from a CUDA graph `runs_hooks` no more.
         """
 
-    def __call__(self, parameters: Sequence[Tensor], note: bytes) -> list[bytes]:
-        """Leave the sum over all workers in each `.grad`. Take this worker's note, and return everyone's."""
+    def __call__(self, parameters: Sequence[Tensor], note: bytes, merge: Merge | None = None) -> list[bytes]:
+        """Leave the sum over all workers in each `.grad`. Exchange their notes, as `Workers.gather_bytes` does."""
 
 
 @runtime_checkable

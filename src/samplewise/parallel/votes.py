@@ -29,14 +29,14 @@ class Votes:
     def cast(self) -> int:
         """All workers call this. Under tensor parallelism, one process speaks for several."""
         own, processes = self.requests | self.signals, self._workers.processes
-        return own if processes is self._workers else reduce(or_, b"".join(processes.gather_bytes(bytes([own]))))
+        return own if processes is self._workers else _united(processes, own)
 
     def count(self, votes: Iterable[int]) -> None:
         for vote in votes:
             self._counted |= vote
 
     def gather(self) -> None:
-        self.count(b"".join(self._workers.gather_bytes(bytes([self.cast()]))))
+        self._counted |= _united(self._workers, self.cast())
 
     def agreed(self) -> int:
         """Return the votes that all workers know of."""
@@ -66,3 +66,7 @@ class Votes:
             yield
         finally:
             self._may_abandon = False
+
+
+def _united(workers: Workers, votes: int) -> int:
+    return reduce(or_, b"".join(workers.gather_bytes(bytes([votes]), lambda a, b: bytes([a[0] | b[0]]))))

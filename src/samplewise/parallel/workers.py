@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +19,8 @@ from samplewise.errors import RunError, UserError, WorkerLost
 from samplewise.parallel.scratch import Scratch
 
 T = TypeVar("T")
+Merge = Callable[[bytes, bytes], bytes]
+"""Makes of two messages one of the same length that stands for both, as their sum does. Their order is free."""
 
 # A gloo collective passes through background threads, which costs a millisecond on a busy machine.
 # Among a few workers, sending a small tensor straight to each peer is several times faster.
@@ -101,16 +104,20 @@ class Workers:
         result: T = outcome[0]
         return result
 
-    def gather_bytes(self, message: bytes) -> list[bytes]:
-        """A fast `gather` for messages of equal length."""
+    def gather_bytes(self, message: bytes, merge: Merge | None = None) -> list[bytes]:
+        """A fast `gather` for messages of equal length. Many workers `merge` them on the way, and get just one."""
         if self.count == 1:
             return [message]
         with self._talking():
+            if merge is not None and self.count > _DIRECT_WORKERS:
+                return [self._merge_along_tree(message, merge)]
             parts = self._gather_tensor(_as_tensor(message))
         return [part.numpy().tobytes() for part in parts]
 
     def gather_bytes_and_sum_(self, message: bytes, flat: Tensor) -> list[bytes]:
         """Do `gather_bytes` and `sum_` in one exchange, for a tensor that `sends_directly` takes."""
+        if self.count == 1:
+            return [message]
         parcel = flat.new_empty(flat.nbytes + len(message), dtype=torch.uint8)
         parcel[: flat.nbytes].view(flat.dtype).copy_(flat)  # torch.cat is several times slower on bytes
         parcel.numpy().data[flat.nbytes :] = message
@@ -124,17 +131,11 @@ class Workers:
         return [layout.unpack(message) for message in self.gather_bytes(layout.pack(*numbers))]
 
     def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
-        return [sum(column) for column in zip(*self.gather_numbers(numbers), strict=True)]
+        return self._combine(numbers, "d", sum)
 
     def max_numbers(self, numbers: Sequence[int]) -> list[int]:
-        """Return the largest of each whole number. Among many workers, its cost does not grow with them."""
-        if self.count <= _DIRECT_WORKERS:
-            layout = struct.Struct(f"<{len(numbers)}q")
-            return [*map(max, zip(*map(layout.unpack, self.gather_bytes(layout.pack(*numbers))), strict=True))]
-        values = np.array(numbers, dtype=np.int64)
-        with self._talking():
-            self._finish([dist.all_reduce(torch.from_numpy(values), dist.ReduceOp.MAX, self._hosts, async_op=True)])
-        return [*map(int, values)]
+        """Return the largest of each whole number."""
+        return self._combine(numbers, "q", max)
 
     def gather_tensor(self, tensor: Tensor) -> list[Tensor]:
         """Return every worker's tensor, all of one shape."""
@@ -228,6 +229,27 @@ class Workers:
         # As a work's last owner, gloo's thread would free Python's tensors, which aborts a process that is exiting.
         self._finished.extend(pending)
 
+    def _combine(self, numbers: Sequence[T], code: str, operation: Callable[[Any], Any]) -> list[T]:
+        layout = struct.Struct(f"<{len(numbers)}{code}")
+
+        def combined(messages: Iterable[bytes]) -> list[T]:
+            return [*map(operation, zip(*map(layout.unpack, messages), strict=True))]
+
+        return combined(self.gather_bytes(layout.pack(*numbers), lambda *pair: layout.pack(*combined(pair))))
+
+    def _merge_along_tree(self, message: bytes, merge: Merge) -> bytes:
+        """Go up a binary tree and down again, so no worker talks to more than three. gloo's ring would pass all."""
+        children = range(2 * self.rank + 1, min(2 * self.rank + 3, self.count))
+        arrived = {child: _as_tensor(message) for child in children}
+        self._swap(arrived, {})
+        merged = _as_tensor(reduce(merge, (each.numpy().tobytes() for each in arrived.values()), message))
+        if self.rank:
+            self._swap({}, parent := {(self.rank - 1) // 2: merged})
+            self._swap(parent, {})
+        self._swap({}, dict.fromkeys(children, merged))
+        self.bytes_sent += len(message)
+        return merged.numpy().tobytes()
+
     def _gather_pickles(self, value: T, *, on_all: bool) -> list[T]:
         own = pickle.dumps(value)
         message = _as_tensor(own.ljust(self.max_numbers([len(own)])[0]))  # a pickle says where it ends
@@ -311,6 +333,11 @@ class Workers:
             ) from error
         finally:
             self.seconds += time.perf_counter() - start
+
+
+def with_flags(merge: Merge | None, length: int) -> Merge | None:
+    """Return the merge of messages that go on after `length` with bytes of which the largest counts."""
+    return merge and (lambda a, b: merge(a[:length], b[:length]) + bytes(map(max, a[length:], b[length:])))
 
 
 def _as_tensor(message: bytes) -> Tensor:

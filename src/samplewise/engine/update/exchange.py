@@ -3,6 +3,7 @@
 import struct
 import zlib
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from samplewise.clock import Clock
@@ -57,6 +58,7 @@ class Exchange:
         notes = self._reducer(
             strategy.shared(learners, clock),
             note.pack(context.votes.cast(), retry.value if retry else 0, _checksum(layout), totals.examples, *packed),
+            partial(_merge, note, expected),
         )
         votes, retries, checksums, examples, *columns = zip(*map(note.unpack, notes), strict=True)
         context.votes.count(votes)
@@ -79,6 +81,13 @@ class Exchange:
             self._objective.share_formulas(self._context.workers)
             self._scalars.share(self._context.workers)
         return self._layout
+
+
+def _merge(note: struct.Struct, expected: Layout, *notes: bytes) -> bytes:
+    """Return a note that leads to the same agreement as these two."""
+    votes, retries, checksums, *columns = zip(*map(note.unpack, notes), strict=True)
+    checksum = max(checksums, key=lambda each: (each != _checksum(()), each != _checksum(expected)))
+    return note.pack(votes[0] | votes[1], min(filter(None, retries), default=0), checksum, *map(sum, columns))
 
 
 def _checksum(layout: Layout) -> int:

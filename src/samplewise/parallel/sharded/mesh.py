@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samplewise.errors import UserError
 from samplewise.parallel.sharded.options import Sharding
-from samplewise.parallel.workers import T, Workers
+from samplewise.parallel.workers import Merge, T, Workers
 
 
 class Meshes(NamedTuple):
@@ -28,7 +28,8 @@ def meshes_for(sharding: Sharding, workers: Workers, device: torch.device, *, is
     if rest:
         raise UserError(
             f"{workers.count} workers cannot be divided into {replicas} replicas (--replicas) with {tensor} workers "
-            f"for each micro-batch (--tensor-parallel); start a multiple of {replicas * tensor}"
+            f"for each micro-batch (--tensor-parallel); start a multiple of {replicas * tensor}, or give smaller "
+            "numbers: a recipe's run keeps those that it last had"
         )
     if is_ordered and shards == 1:  # FSDP2 would skip the reduce-scatter, in which the order is kept
         replicas, shards = 1, replicas
@@ -76,8 +77,12 @@ class Teams(Workers):
     def from_leader(self, function: Callable[[], T]) -> T:
         return self._processes.from_leader(function)
 
-    def gather_bytes(self, message: bytes) -> list[bytes]:
-        return self._processes.gather_bytes(message)[:: self._size]
+    def gather_bytes(self, message: bytes, merge: Merge | None = None) -> list[bytes]:
+        def merge_speakers(a: bytes, b: bytes) -> bytes:
+            return a[:1] + merge(a[1:], b[1:]) if merge and a[0] and b[0] else max(a, b)
+
+        marked = bytes([self._processes.rank % self._size == 0]) + message
+        return [each[1:] for each in self._processes.gather_bytes(marked, merge and merge_speakers) if each[0]]
 
     def gather_tensor(self, tensor: Tensor) -> list[Tensor]:
         return self._processes.gather_tensor(tensor)[:: self._size]

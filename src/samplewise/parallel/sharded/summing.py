@@ -18,7 +18,7 @@ from samplewise.parallel.sharded.model import ShardedModel
 from samplewise.parallel.sharded.unit import Unit, edited
 from samplewise.parallel.small_gradients import SmallGradients
 from samplewise.parallel.sync import Numbered
-from samplewise.parallel.workers import Workers
+from samplewise.parallel.workers import Merge, Workers, with_flags
 from samplewise.tensors import is_first_copy, is_sharded, local, read, summing_dtype
 
 
@@ -41,7 +41,7 @@ class ShardedSum:
         self._begin([each for each in parameters if each.requires_grad and not is_sharded(each)])
         return self._each(micro_batches)
 
-    def __call__(self, parameters: Sequence[Tensor], note: bytes) -> list[bytes]:
+    def __call__(self, parameters: Sequence[Tensor], note: bytes, merge: Merge | None = None) -> list[bytes]:
         units = self._sharded.units
         self._end()
         self._lockstep.expects_passes = False
@@ -56,7 +56,8 @@ class ShardedSum:
         trained = [each for unit in units for each in unit.parameters if each.grad is not None or each in self._wide]
         drifts = read([0.0 if unit.drift is None else unit.drift for unit in units], units[0].group.device)
         is_unusual = any(drifts) or not self._used.issuperset(trained)
-        messages = self._sum_whole([each for each in parameters if not is_sharded(each)], note + bytes([is_unusual]))
+        whole = [each for each in parameters if not is_sharded(each)]
+        messages = self._sum_whole(whole, note + bytes([is_unusual]), with_flags(merge, len(note)))
         for parameter, wide in self._wide.items():
             parameter.grad = (wide if parameter.grad is None else wide + parameter.grad).to(parameter.dtype)
         self._wide = {}
@@ -87,8 +88,8 @@ class ShardedSum:
                     unit.reduce(self._lockstep.round, releases=False)
         self._lockstep.postponed = set()
 
-    def _sum_whole(self, parameters: list[Tensor], note: bytes) -> list[bytes]:
-        return self._whole(parameters, note)
+    def _sum_whole(self, parameters: list[Tensor], note: bytes, merge: Merge | None) -> list[bytes]:
+        return self._whole(parameters, note, merge)
 
     def _widen(self, unit: Unit) -> None:
         """FSDP2 would add to a 16-bit sum, which stops growing after some hundred terms."""
@@ -147,11 +148,11 @@ class OrderedShardedSum(ShardedSum):
         for scatter in self._scatters.values():
             scatter.forget()
 
-    def _sum_whole(self, parameters: list[Tensor], note: bytes) -> list[bytes]:
+    def _sum_whole(self, parameters: list[Tensor], note: bytes, merge: Merge | None) -> list[bytes]:
         if self._small is not None:
             self._small.add_up()
         self._check_order()
-        return self._workers.gather_bytes(note)
+        return self._workers.gather_bytes(note, merge)
 
     def _check_order(self) -> None:
         """Each round's gradients of a parameter must all have come in one reduction, as they do if a round has one."""
