@@ -169,6 +169,16 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def has_storage(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Say whether another tensor lies in the same allocation. This one and the storage's own object make two."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -60,13 +60,17 @@ def hooks_and_references(folder, **options):
     model.blocks[1].up.weight.register_hook(lambda gradient: gradient * 0.5)
     model.blocks[0].up.weight.register_hook(torch.zeros_like).remove()
     head, bias = model.head.weight, model.blocks[2].down.bias
+    alias, state = model.blocks[0].down.weight.data, model.state_dict()
 
     def objective(model, batch):
-        return classification(model, batch)["loss"] + head.square().sum() / 100
+        return (
+            classification(model, batch)["loss"] + head.square().sum() / 100 + (head * state["embedding.weight"]).mean()
+        )
 
     def shrink(trainer):
         with torch.no_grad():
             bias.mul_(0.5)
+        alias.clamp_(-0.1, 0.1)
 
     train(model, objective, folder, sgd(model), callbacks=[sw.Every("1 step", shrink)], **options)
 
@@ -145,6 +149,15 @@ def refusals():
             sw.Trainer(Stacked(), shard=sw.Sharding(**options))
     with pytest.raises(sw.UserError, match=r"blocks\.0\.down cannot be cut colwise"):
         sw.Trainer(Stacked(), shard=sw.Sharding(tensor=2, plan=PLAN | {"blocks.*.down": "colwise"}))
+    model = Stacked()
+    row = model.head.weight.data[0]
+    sw.Trainer(model, shard=True)
+    with pytest.raises(sw.UserError, match=r"this view of head\.weight is from before the sharding"):
+        row.zero_()
+    model = Stacked()
+    model.head.weight.data = model.embedding.weight.data
+    with pytest.raises(sw.UserError, match=r"weight shares its memory with \w+\.weight"):
+        sw.Trainer(model, shard=True)
     editing(lambda weight: weight.data.clamp_(-0.1, 0.1))
     editing(lambda weight: setattr(weight, "data", weight.data / 2))
 
@@ -235,20 +248,27 @@ def test_each_worker_checks_only_its_own_files(runs):
     assert [worker["checked"] for worker in runs[1]] == [2] * 4
 
 
-def on_five_workers():
+def on_six_workers(root):
     workers = sw.Trainer(nn.Linear(1, 1)).workers
     own = "x" * workers.rank
+    for name in ("whole", "tensor"):
+        run(plain, root / name, shard=LAYOUTS[name])
     return (
         workers.gather(own),
         workers.gather_on_leader(own),
         workers.from_leader(lambda: [own]),
         workers.max_numbers([-workers.rank, workers.rank]),
+        workers.sum_numbers([2**workers.rank]),
     )
 
 
-def test_many_workers_talk_through_collectives():
-    everyones = ["x" * rank for rank in range(5)]
-    assert on_workers(5, on_five_workers) == [(everyones, [] if rank else everyones, [""], [0, 4]) for rank in range(5)]
+def test_many_workers_talk_through_collectives_and_a_tree(tmp_path):
+    everyones = ["x" * rank for rank in range(6)]
+    expected = [(everyones, [] if rank else everyones, [""], [0, 5], [63]) for rank in range(6)]
+    assert on_workers(6, on_six_workers, tmp_path) == expected
+    run(plain, tmp_path / "alone")
+    for name in ("whole", "tensor"):
+        assert_same_run(tmp_path / name, tmp_path / "alone")
 
 
 def language_model(kind, adapts):

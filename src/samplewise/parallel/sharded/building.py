@@ -17,6 +17,7 @@ from samplewise import seeds, torch_private
 from samplewise.errors import UserError
 from samplewise.parallel.pending import is_pending, take_source
 from samplewise.parallel.sharded import tensor_plan
+from samplewise.parallel.sharded.aliases import find_aliases
 from samplewise.parallel.sharded.blocks import Part
 from samplewise.parallel.sharded.first_weights import Initialisers, replace_values
 from samplewise.parallel.sharded.mesh import Meshes
@@ -43,11 +44,16 @@ class Builder:
                         self._slots[tensor].append((table, name))
                         self._names[tensor] = f"{path}.{name}".removeprefix(".")
         self._inside = {parameter for part in parts for parameter in part.parameters}
+        self._aliases: dict[Tensor, list[Tensor]] = {}
 
     def build(self, sharding: Sharding, meshes: Meshes | None, seed: int) -> None:
         """With no `meshes` the model stays whole, and gets the values that a sharded one would."""
         results = {tensor: tensor for tensor in self._slots}
         groups = [*(part.parameters for part in self._parts), [each for each in results if each not in self._inside]]
+        if meshes is not None:
+            # A move to another device leaves aliases behind without sharding too.
+            staying = [each for each in self._inside if each.is_meta or each.device == self._device]
+            self._aliases = find_aliases(staying, self._names)
         try:
             patterns = {} if meshes is None else self._shard(sharding, meshes)
             stand_ins = self._put(self._stand_ins())
@@ -127,7 +133,8 @@ class Builder:
             return tensor
         own = torch.empty_like(pattern, device="cpu" if offloads else self._device)
         local(own).copy_(loaded(drawn, box_of(pattern)))
-        hand_over(tensor, sharded := nn.Parameter(own, tensor.requires_grad), self._slots[tensor][0])
+        sharded = nn.Parameter(own, tensor.requires_grad)
+        hand_over(tensor, sharded, self._slots[tensor][0], self._names[tensor], self._aliases.pop(tensor, ()))
         return sharded
 
 

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from samplewise import torch_private
+from samplewise.errors import UserError
+from samplewise.parallel.sharded.aliases import is_whole_alias
 from samplewise.tensors import map_tensors, placed_like
 
 Slot = tuple[dict[str, Any], str]
@@ -25,12 +27,33 @@ class _Reference(nn.Parameter):
         return function(*arguments, **options)
 
 
+class _Alias(Tensor):
+    """Stands for the `.data` of the model's parameter. A part of that lies on other workers, so it has no `slot`."""
+
+    slot: Slot | None
+    owner: str
+
+    __torch_function__ = vars(_Reference)["__torch_function__"]
+
+
 def _current(tensor: Tensor) -> Tensor:
-    return tensor.slot[0][tensor.slot[1]] if type(tensor) is _Reference else tensor
+    if type(tensor) is not _Alias:
+        return tensor.slot[0][tensor.slot[1]] if type(tensor) is _Reference else tensor
+    if tensor.slot is None:
+        raise UserError(
+            f"this view of {tensor.owner} is from before the sharding, and no longer follows it; "
+            "keep the parameter itself, and take the view where it is used, or keep a clone() of its first values"
+        )
+    values: Tensor = tensor.slot[0][tensor.slot[1]].data
+    return values
 
 
-def hand_over(old: Tensor, new: Tensor, slot: Slot) -> None:
+def hand_over(old: Tensor, new: Tensor, slot: Slot, name: str, aliases: Iterable[Tensor]) -> None:
     """Give `new` the attributes and hooks of `old`, which lets go of its memory and stands for `new` from now on."""
+    for alias in aliases:
+        if type(alias) is Tensor:  # one may span several parameters. It keeps its memory, which NumPy may be using
+            vars(alias).update(slot=slot if is_whole_alias(alias, old) else None, owner=name)
+            alias.__class__ = _Alias
     vars(new).update(vars(old) | vars(new))
     torch_private.set_hooks(new, torch_private.hooks_of(old))
     old.data = old.new_empty(0)
