@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 
 import samplewise as sw
 from benchmarks.timing import interleaved, show_ratio, table
+from samplewise.products import Products
 from tests.memory import megabytes
 from tests.parallel import same_bits
 from tests.parallel.forks import on_workers
@@ -85,15 +86,24 @@ def ours_and_fsdp():
         fully_shard(module)
     optimizer, workers = torch.optim.AdamW(peer.parameters(), fused=True), trainer.workers
 
-    def by_hand():
-        for batch in torch.randperm(320).split(ROWS * MICRO_BATCHES)[:3]:
-            for rows in (own := batch.split(ROWS)[workers.rank :: workers.count]):
-                (classification(peer, (data[0][rows], data[1][rows]))["loss"].mean() / len(own)).backward()
-            nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
+    products = Products(peer, trainer.device)  # the loop gets the trainer's faster kernels, which would hide its costs
 
-    return show_ratio(*interleaved({"ours": steps_of(trainer, data, 3), "by hand": by_hand}, 21).values())
+    def micro_batches():
+        own = torch.randperm(320)[: ROWS * MICRO_BATCHES].split(ROWS)[workers.rank :: workers.count]
+        return [(data[0][rows], data[1][rows]) for rows in own]
+
+    def ours():
+        trainer.step(*micro_batches())
+
+    def by_hand():
+        for batch in (own := micro_batches()):
+            with products:
+                (classification(peer, batch)["loss"].mean() / len(own)).backward()
+        nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return show_ratio(*interleaved({"ours": ours, "by hand": by_hand}, 35).values())
 
 
 def speed():

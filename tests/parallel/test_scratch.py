@@ -33,13 +33,12 @@ def test_growing_messages_leave_no_smaller_blocks_behind():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
-def test_gaps_in_the_heap_go_back_to_the_system_once_enough_was_gathered():
-    trimmer, gathered = HeapTrimmer(), torch.zeros(()).expand(40 << 20)  # counts as 160 MB
-    pieces = [torch.ones(1 << 14) for _ in range(2048)]  # 128 MB, each too small for a mapping of its own
-    pieces = pieces[15::16]
-    before = megabytes("RssAnon")
-    trimmer.count(gathered.nbytes)
-    assert megabytes("RssAnon") > before - 16
-    trimmer.count(gathered.nbytes)
-    assert megabytes("RssAnon") < before - 64
-    assert all(each.eq(1).all() for each in pieces)
+def test_gaps_in_the_heap_go_back_to_the_system_once_they_raise_the_peak():
+    trimmer, kept = HeapTrimmer(), []
+    trimmer.count(1 << 30)
+    for count, is_trimmed in ((1024, False), (6144, True)):
+        kept += [torch.ones(1 << 14) for _ in range(count)][15::16]  # 64 kB each, too small for a mapping of its own
+        before = megabytes("RssAnon")
+        trimmer.count(1 << 30)
+        assert (megabytes("RssAnon") < before - 32) == is_trimmed
+    assert all(each.eq(1).all() for each in kept)

@@ -45,6 +45,8 @@ def setup(
         _use_deterministic_kernels()
     _process.device = choose_device(device)
     _process.seed = seed
+    if _process.device.type == "cpu":
+        heap.keep_freed_memory()
     wait, workers = _parse_timeout(timeout), current_workers(timeout)
     if timeout and workers.count > 1 and workers.timeout != wait:
         raise UserError(

@@ -10,12 +10,15 @@ import mmap
 import platform
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 _SMALLEST_BYTES = 1 << 18
-_TRIM_BYTES = 1 << 28
+_SLACK_BYTES = 1 << 28
+_BYTES_BETWEEN_LOOKS = 1 << 24
+_STATM = Path("/proc/self/statm")
 
 
 def temporary(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -50,19 +53,28 @@ class Scratch:
 class HeapTrimmer:
     """Gives the heap's gaps back to the system, for FSDP2 makes each gathered parameter there, and frees it again.
 
-    The pages have to be faulted in anew, so this is done only once for every 256 MB.
+    The pages have to be faulted in anew, so this is done only when the gaps would raise the process's peak.
     """
 
     def __init__(self) -> None:
-        self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+        self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and _STATM.exists() else None
         self._bytes = 0
+        self._most_in_use = 0
+        """The most resident bytes that a trim has left."""
 
     def count(self, gathered_bytes: int) -> None:
         self._bytes += gathered_bytes
-        if self._bytes >= _TRIM_BYTES:
+        if self._libc is None or self._bytes < _BYTES_BETWEEN_LOOKS:
+            return
+        self._bytes = 0
+        if _resident_bytes() > self._most_in_use + _SLACK_BYTES:
             self.trim()
+            self._most_in_use = max(self._most_in_use, _resident_bytes())
 
     def trim(self) -> None:
-        self._bytes = 0
         if self._libc is not None:
             self._libc.malloc_trim(ctypes.c_size_t(0))
+
+
+def _resident_bytes() -> int:
+    return int(_STATM.read_bytes().split()[1]) * mmap.PAGESIZE

@@ -39,6 +39,7 @@ class Unit:
         self._trained: list[bool] = []
         self._marks: list[tuple[int, Any]] = []
         self._norms: Tensor | None = None
+        self._first_norms: Tensor | None = None
         self._bytes = sum(each.nbytes for each in self.parameters)
         # The engine divides by the whole batch's count, so the workers' gradients are summed.
         module.set_gradient_divide_factor(1.0)
@@ -66,7 +67,7 @@ class Unit:
         self.group.gather()
 
     def note_gathering(self) -> None:
-        _TRIMMER.count(self._bytes if local(self.parameters[0]).is_cpu else 0)
+        _TRIMMER.count(self._bytes if self.group.device.type == "cpu" else 0)
 
     def trained(self) -> list[bool]:
         """An update fixes them at its start, since an idle worker has thawed other phases' weights while it serves."""
@@ -79,7 +80,7 @@ class Unit:
         """Before an update: follow what has been frozen, thawed or given a hook."""
         self._before_reduction, self.awaits_backward, self.is_updating = before_reduction, False, True
         self.group.drop_gradients()
-        self.rounds, self.contributions = [], {}
+        self.rounds, self.contributions, self._first_norms = [], {}, None
         if (trained := [each.requires_grad for each in self.parameters]) != self._trained:
             if len({each.dtype for each in self.parameters if each.requires_grad}) > 1:
                 raise UserError(f"the trainable weights of {self.name} differ in their type; give them one")
@@ -106,7 +107,12 @@ class Unit:
     def watch(self) -> None:
         """Remember the gathered weights well enough to notice an edit, without waiting for the device."""
         self._marks = torch_private.edit_marks(self.gathered)
-        self._norms = self._measure() if torch.is_grad_enabled() else None
+        if not torch.is_grad_enabled():
+            self._norms = None
+        elif self.is_updating and self._first_norms is not None:  # each of its passes gathers the same values
+            self._norms = self._first_norms
+        else:
+            self._norms = self._first_norms = self._measure()
 
     def check_unedited(self) -> None:
         if self._marks != torch_private.edit_marks(self.gathered):
