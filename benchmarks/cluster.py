@@ -4,11 +4,12 @@ python -m benchmarks.cluster [8B] [70B] [8] [64] [512]
 
 The model's tensors are fake, so they have shapes and no values, and nothing is sent. Memory is that of the live
 tensors, taken at each collective and at the loss. The trainer's checkpoint goes through its own code, with files that
-stand for the bundles of all workers.
-The hand-written loop's figures are those of the plans that `torch.distributed.checkpoint` makes.
+stand for the bundles of all workers. The other workers answer each message as this one does.
+The hand-written loop's files are those of the plans that `torch.distributed.checkpoint` makes.
 """
 
 import contextlib
+import gc
 import hashlib
 import json
 import pickle
@@ -16,7 +17,7 @@ import sys
 import tempfile
 import weakref
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -26,12 +27,14 @@ import torch.distributed as dist
 import transformers
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_param
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 import samplewise as sw
-from benchmarks.timing import in_new_process
+from benchmarks.timing import FORKS, in_new_process
 from samplewise.parallel.workers import Workers
 from samplewise.runs import bundles, checkpoint_files, receipts
 from samplewise.tensors import local
@@ -124,8 +127,8 @@ def by_hand(size, meter, _):
             [create_default_local_save_plan(state, True)], rewrite_index_hints=False
         )
     chunks = [(each.chunks, name) for name, each in metadata.state_dict_metadata.items()]
-    total = own + len(pickle.dumps(chunks)) * dist.get_world_size()
-    return [*row, 0, *[2, f"{total / 1e9:.2f}"] * 2]
+    index = len(pickle.dumps(chunks)) * dist.get_world_size()
+    return [*row, 0, 0, *[2, f"{(own + index) / 1e9:.2f}"] * 2, f"{index / 1e6:.1f}"]
 
 
 class Disk:
@@ -178,7 +181,7 @@ def ours(size, meter, folder):
         return sw.Trainer(model, losses, learner, precision="bf16", shard=True, run_dir=folder)
 
     with contextlib.ExitStack() as patches:
-        for owner, name, replacement in stand_ins(disk, real):
+        for owner, name, replacement in stand_ins(disk, real, messages):
             patches.enter_context(mock.patch.object(owner, name, replacement))
         first = trainer()
 
@@ -186,17 +189,17 @@ def ours(size, meter, folder):
             messages.clear()
             first.step(torch.zeros(1, TOKENS, dtype=torch.int64))
 
-        row = [*second_step(step, meter), messages["sent"]]
+        row = [*second_step(step, meter), messages["sent"], messages["bytes"]]
         first._saver.save()
         first._saver.release()
         small = {each.name: each.stat().st_size for each in folder.glob("checkpoints/step-*/*") if each.is_file()}
         assert trainer().clock.steps == 2
     for files in (disk.written | small, disk.read | small):
         row += [len(files), f"{sum(files.values()) / 1e9:.2f}"]
-    return row
+    return [*row, f"{sum(small.values()) / 1e6:.1f}"]
 
 
-def stand_ins(disk, real):
+def stand_ins(disk, real, messages):
     """What needs values, which fake tensors lack."""
     from samplewise import seeds
     from samplewise.learners.fused import FusedStep
@@ -204,16 +207,31 @@ def stand_ins(disk, real):
     from samplewise.runs import encoding
 
     def as_all_alike(self, tensor):
+        messages["bytes"] += 2 * tensor.nbytes * (self.count - 1)
         return [tensor] * self.count
+
+    def swap(self, incoming, outgoing):
+        messages["bytes"] += sum(each.nbytes for each in (*incoming.values(), *outgoing.values()))
+
+    def gather_on_leader(self, parcel):
+        """Of the others, a checkpoint takes the generators and no optimizer."""
+        if not isinstance(parcel, tuple):
+            return [parcel] * self.count
+        own = {"dict": [part for part in parcel[0]["dict"] if part[0] != "learned"]}
+        return [parcel, *[(own, {})] * (self.count - 1)]
 
     def save_file(tensors, *arguments, stock=checkpoint_files.save_file, **options):
         ones = {name: torch.ones(each.shape, dtype=each.dtype) for name, each in tensors.items()}
+        own = {name: each for name, each in ones.items() if "generators" in name}
+        ones |= {
+            f"{name}{rank}": each.clone() for name, each in own.items() for rank in range(1, dist.get_world_size())
+        }
         stock(ones, *arguments, **options)
 
     def tolist(tensor, stock=torch.Tensor.tolist):
         return np.ones(tensor.shape).tolist() if isinstance(tensor, FakeTensor) else real(stock)(tensor)
 
-    def hand_over(old, new, slot):
+    def hand_over(old, new, *_):
         """A fake tensor cannot become a reference."""
         successors[old] = new
 
@@ -230,7 +248,9 @@ def stand_ins(disk, real):
     yield references, "follow", follow
     yield blocks, "_has_rows", lambda parameter: True
     yield Workers, "_gather_tensor", as_all_alike
-    for name in ("gather_bytes", "max_numbers", "gather", "gather_on_leader", "from_leader"):
+    yield Workers, "_swap", swap
+    yield Workers, "gather_on_leader", gather_on_leader
+    for name in ("gather_bytes", "gather", "from_leader"):
         yield Workers, name, real(getattr(Workers, name), counts=True)
     for owner, name in (
         (seeds, "capture"),
@@ -252,12 +272,19 @@ def stand_ins(disk, real):
 def simulate(contender, size, count):
     dist.init_process_group("fake", rank=0, world_size=count, store=FakeStore())
     sw.setup(0, device="cpu")
+    # DTensor takes fake tensors for a sign of tracing, and would work out each operator's placement anew.
+    ShardingPropagator.propagate_op_sharding_non_cached = cache(ShardingPropagator.propagate_op_sharding_non_cached)
+    # The leader takes the first of these pieces, and making the others would be most of the time.
+    _fsdp_param._chunk_with_empty = lambda tensor, pieces, dim: [tensor.narrow(dim, 0, -(-tensor.size(dim) // pieces))]
+    gc.freeze()
     with tempfile.TemporaryDirectory() as folder, FakeTensorMode(allow_non_fake_inputs=True), Meter() as meter:
         return contender(size, meter, Path(folder))
 
 
 if __name__ == "__main__":
-    header = "Model, Workers, Loop, Memory (GB), Collectives, Their GB, Host messages, Files saved, GB, Files read, GB"
+    FORKS.set_forkserver_preload(["samplewise.engine.trainer", "transformers.models.llama.modeling_llama"])
+    header = "Model, Workers, Loop, Memory (GB), Collectives, Their GB, Host messages, Their bytes, "
+    header += "Files saved, GB, Files read, GB, Of these the index (MB)"
     print("|", " | ".join(header.split(", ")), "|")
     for size in [each for each in sys.argv[1:] if each in SIZES] or ["8B", "70B"]:
         for count in [int(each) for each in sys.argv[1:] if each.isdigit()] or [8, 64, 512]:

@@ -1,6 +1,7 @@
 """Models of `transformers` and `peft`, and the recipe for them, sharded over two workers."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -8,10 +9,12 @@ from safetensors.torch import load_file
 
 import samplewise as sw
 from samplewise.integrations.huggingface import objective, save_pretrained
+from samplewise.parallel.pending import is_pending
+from samplewise.parallel.sharded.building import Builder
 from tests.integrations.hub import tiny
 from tests.integrations.test_huggingface import PADDED, examples_with
 from tests.parallel.forks import on_workers
-from tests.recipes.tiny import llm
+from tests.recipes.tiny import dpo, llm
 from tests.support import assert_same, cli, weights_of
 
 peft = pytest.importorskip("peft")
@@ -47,10 +50,39 @@ def run_all(root, flags, shard):
     return texts, [cli("eval", root / run, "--json").out for run in ("llm", "narrow")]
 
 
+def prefer(root, flags, layouts):
+    """Train a step in each layout. Return the scores, and whether each model came to the sharding unread."""
+    stock, unread = Builder.build, []
+
+    def build(builder, *arguments):
+        unread.append(all(map(is_pending, builder._model.model.layers.parameters())))
+        stock(builder, *arguments)
+
+    with mock.patch.object(Builder, "build", build):
+        for steps, layout in enumerate(layouts, 1):
+            cli("train", "dpo", *flags, *layout, "--until", f"{steps} steps", "--run", root / "dpo")
+        return json.loads(cli("eval", root / "dpo", "--json", *layouts[0]).out or "{}"), unread
+
+
+def on_two_workers(root, flags, pairs):
+    layouts = ["--tensor-parallel", 2, "--replicas", 1], ["--tensor-parallel", 1, "--replicas", 2, "--offload"]
+    return run_all(root, flags, True), prefer(root, pairs, layouts)
+
+
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def all_runs(tmp_path_factory):
     flags, _ = llm.make(root := tmp_path_factory.mktemp("sharded"))
-    return root, run_all(root / "1", flags, False), on_workers(2, run_all, root / "2", flags, True)
+    pairs, _ = dpo.make(tmp_path_factory.mktemp("pairs"))
+    del pairs[pairs.index("--lora") : pairs.index("--batch")]  # so that the reference is a second model
+    pairs += ["--micro-batch", 1, "--precision", "fp32"]
+    alone = run_all(root / "1", flags, False), prefer(root / "1", pairs, [[], []])
+    return root, alone, on_workers(2, on_two_workers, root / "2", flags, pairs)
+
+
+@pytest.fixture(scope="module")
+def runs(all_runs):
+    root, alone, workers = all_runs
+    return root, alone[0], [each[0] for each in workers]
 
 
 def stored_in(folder):
@@ -78,3 +110,11 @@ def test_the_recipe_trains_evaluates_and_exports(runs):
     assert len([*(root / "2/llm/export").glob("model-*.safetensors")]) > 1
     torch.testing.assert_close(stored_in(root / "2/llm/export"), stored_in(root / "1/llm/export"), rtol=0, atol=1e-4)
     assert transformers.AutoModelForCausalLM.from_pretrained(root / "2/llm/export").config.model_type == "llama"
+
+
+def test_dpo_loads_both_models_in_pieces_and_resumes_in_another_layout(all_runs):
+    root, (_, (expected, _)), workers = all_runs
+    assert workers[0][1][0] == pytest.approx(expected, rel=1e-4, abs=1e-5)
+    assert [unread for _, (_, unread) in workers] == [[True] * 6] * 2
+    cli("export", root / "2/dpo")
+    torch.testing.assert_close(stored_in(root / "2/dpo/export"), weights_of(root / "1/dpo"), rtol=0, atol=1e-4)
