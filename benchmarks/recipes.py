@@ -62,7 +62,9 @@ JOBS = {
         "{inputs} --out {out}.fastq",
         newer="--activation silu --no-residual",
     ),
-    "word-lm": Job("ptb", 40, "--batch 20 --window 35 --layers 2 --width 200", "{inputs}/lines.txt --out {out}.csv"),
+    "word-lm": Job(
+        "ptb", 40, "--batch 20 --window 35 --layers 2 --width 200 --draws 512", "{inputs}/lines.txt --out {out}.csv"
+    ),
     "char-lm": Job(
         "tiny_shakespeare",
         28,

@@ -5,6 +5,7 @@ The inputs are prepared here with other libraries, and never with samplewise's o
 
 import csv
 import re
+import runpy
 import unicodedata
 import wave
 from datetime import date, timedelta
@@ -30,7 +31,7 @@ from samplewise.recipes.ppo.model import Agent
 from tests.formats.raster_files import save_netcdf
 from tests.formats.test_video_files import write_video
 from tests.recipes import tiny
-from tests.recipes.tiny import video
+from tests.recipes.tiny import lyrics, video
 from tests.support import cli
 
 
@@ -47,6 +48,11 @@ class Exported:
         cli("train", recipe, *flags, *more, "--precision", "fp32", "--until", f"{steps} steps", "--run", "run")
         self._session = onnxruntime.InferenceSession(cli("export", "run", "--out", "public").out.splitlines()[0])
         self.usage = Path("public/usage.md").read_text(encoding="utf-8")
+        prose = self.usage.split("```", 2)[2]
+        for tensor in (*self._session.get_inputs(), *self._session.get_outputs()):
+            assert f"`{tensor.name}`" in prose, f"usage.md does not explain {tensor.name}"
+        for name in re.findall(r"`(\w+\.(?:txt|csv|conf|py))`", prose):
+            assert Path("public", name).is_file()
 
     def __call__(self, **feed):
         wanted, names = self._session.get_inputs(), [output.name for output in self._session.get_outputs()]
@@ -85,6 +91,7 @@ def collapsed(scores, symbols):
 def token_numbers(model, text):
     text, tokens = unicodedata.normalize("NFC", text), lines_of("vocabulary.txt")
     if "cut it into characters" in model.usage:
+        model.says("`<U+0020>`")
         cut = [f"<U+{ord(each):04X}>" if each.isspace() else each for each in text]
     elif "with ▁ before each word" in model.usage:
         longest_first = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
@@ -266,6 +273,20 @@ def test_transformer(unit):
         prefix.append(model(source=np.array([source]), prefix=np.array([prefix]))["logits"][0, -1].argmax())
     output = (" " if unit == "words" else "").join(tokens[number] for number in prefix[1:-1]).replace("▁", " ")
     assert output.split() == predicted(line, "--beam", 1).split() != []
+
+
+def test_lyrics():
+    model, lines = Exported("lyrics", steps=40), [*filter(None, lyrics.song(34).splitlines())]
+    assert "samplewise" not in Path("public/features.py").read_text(encoding="utf-8")
+    features = runpy.run_path("public/features.py")
+    [logits] = model(
+        similarities=features["similarity_matrices"](lines, lines_of("channels.txt"))[None],
+        features=features["line_features"](lines)[None],
+        counts=np.array([len(lines)]),
+    )["logits"]
+    song = "".join(line + "\n" * (1 + (logit > 0)) for line, logit in zip(lines, logits.tolist(), strict=True)).strip()
+    Path("plain.txt").write_text("\n".join(lines), encoding="utf-8")
+    assert song == predicted("plain.txt").strip() and "\n\n" in song
 
 
 def test_forecast():
