@@ -19,11 +19,11 @@ STEPS = 8
 
 
 def steps_of(words, softmax, used=None):
-    """Return a function that makes `STEPS` updates with the recipe's defaults, on text that follows Zipf's law.
+    """Return a function that makes `STEPS` updates of the small preset, on text that follows Zipf's law.
 
     The text has the first `used` words of the vocabulary, or all of them.
     """
-    settings = word_lm.Settings(softmax=softmax, schedule="1M steps")
+    settings = word_lm.Settings(preset="small", softmax=softmax, schedule="1M steps")
     frequencies = np.where(np.arange(words) < (used or words), 1 / np.arange(1, words + 1), 1e-20)
     frequencies /= frequencies.sum()
     model = LanguageModel(settings, words, sparse=softmax == "sampled")

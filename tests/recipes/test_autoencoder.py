@@ -5,6 +5,7 @@ import unicodedata
 import numpy as np
 import pytest
 import torch
+from rapidfuzz.distance import Levenshtein
 
 import samplewise as sw
 from samplewise.formats.language.corpus import Corpus
@@ -13,10 +14,11 @@ from samplewise.recipes.autoencoder.editor import Editor, Edits, filled, swapped
 from samplewise.recipes.autoencoder.model import Autoencoder, BandedSoftmax, FinalStateAutoencoder
 from samplewise.recipes.autoencoder.noise import corrupt
 from samplewise.recipes.autoencoder.retrieval import nearest_by_words, share_found
+from samplewise.recipes.autoencoder.scores import edits
 from tests.recipes.tiny.autoencoder import SMALL, sentences, write_sentences
 from tests.support import assert_same, assert_same_bits, cli, weights_of
 
-BRIEF = ["--schedule", "6 steps", "--batch", 8, "--lr", 0.002]
+BRIEF = ["--schedule", "6 steps", "--batch", 8, "--lr", 0.002, "--precision", "fp32"]
 
 
 def train(data, run, *flags, status=0):
@@ -104,9 +106,24 @@ def test_the_editor_beats_copying_and_ignores_padding(text, tmp_path):
     assert_same(model.edits(row)[1][:, :3], model.edits(row[:, :3])[1])
 
 
+def test_edits_are_levenshteins():
+    random = np.random.default_rng(0)
+    for sizes in random.integers([[0, 0]] * 300, [[8, 8]] * 290 + [[150, 150]] * 10):
+        output, original = (random.integers(3, size=size).tolist() for size in sizes)
+        assert edits(output, original) == Levenshtein.distance(output, original)
+
+
+def test_a_sentence_is_restored_the_same_whatever_rows_end_beside_it():
+    torch.manual_seed(0)
+    model, lengths = Autoencoder(12, 4, 4).double(), torch.randint(1, 9, (40, 1))
+    rows = torch.randint(END + 1, 12, (40, 8)) * (torch.arange(8) < lengths)
+    together = model.restore(rows)
+    assert len({*map(len, together)}) > 3 and together == [model.restore(row[None])[0] for row in rows]
+
+
 def test_the_baseline_is_the_cosine_of_word_counts_and_a_copy_counts_as_found():
     lines = Corpus(np.array([4, 5, 6, 7, END, 4, END, 4, END, 5, 5, 6, END]), np.array([0, 5, 7, 9, 13]))
-    queries = [torch.tensor(query) for query in ([7, 4, END], [4, END, PAD], [4, END], [6, 7, END])]
+    queries = [[7, 4, END], [4, END, PAD], [4, END], [6, 7, END]]
     found = nearest_by_words(queries[1:], lines, words=8)
     assert found.tolist() == [1, 1, 0]
     assert share_found(torch.cat([torch.tensor([0]), found]), lines) == 3 / 4

@@ -78,7 +78,7 @@ def test_samples_are_printed_and_leave_the_run_as_it_is(flags, tmp_path):
 
 def test_any_split_gives_the_same_weights(flags, tmp_path):
     def weights(name, *more):
-        return weights_of(train(tmp_path / name, *flags, "--until", "6 steps", *more))
+        return weights_of(train(tmp_path / name, *flags, "--until", "6 steps", "--precision", "fp32", *more))
 
     whole = weights("whole")
     torch.testing.assert_close(weights("parts", "--micro-batch", 3), whole, rtol=0, atol=2e-5)

@@ -41,13 +41,13 @@ def test_rates_clipping_and_decay_mean_what_the_manual_says():
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("", ("adamw", 0.004, True)),
+        ("", ("adamw", 0.005, True)),
         ("--optimizer adadelta", ("adadelta", 1, True)),
-        ("--optimizer adadelta --lr 0.004", ("adadelta", 0.004, True)),
+        ("--optimizer adadelta --lr 0.005", ("adadelta", 0.005, True)),
         ("--preset cntk", ("cntk-momentum", 0.002, False)),
-        ("--preset cntk --lr=0.004 --tied", ("cntk-momentum", 0.004, True)),
+        ("--preset cntk --lr=0.005 --tied", ("cntk-momentum", 0.005, True)),
         ("--preset zaremba-medium --optimizer sgd", ("sgd", 35, False)),
-        ("--preset zaremba-medium --optimizer adamw", ("adamw", 0.004, False)),
+        ("--preset zaremba-medium --optimizer adamw", ("adamw", 0.005, False)),
     ],
 )
 def test_what_was_given_beats_a_preset_even_if_it_is_the_usual_default(flags, expected, tmp_path):
@@ -67,7 +67,7 @@ def test_zarembas_rate_falls_from_the_seventh_epoch():
     [
         *((name, "cntk") for name in ("word-lm", "char-lm", "gan", "ppo", "flow")),
         ("word-lm", "zaremba-medium"),
-        ("word-lm", "wide"),
+        ("word-lm", "small"),
     ],
 )
 def test_a_preset_brings_its_learner_and_resumes(name, preset, tmp_path):

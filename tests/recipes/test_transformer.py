@@ -9,18 +9,21 @@ import unicodedata
 
 import pytest
 import torch
+from rapidfuzz.distance import LCSseq
 
 import samplewise as sw
+from samplewise.formats.language.lines import Line
 from samplewise.recipes._shared.sentences.rows import END, PAD, START, previous_tokens
 from samplewise.recipes.transformer import Settings, objective
+from samplewise.recipes.transformer.memory import recalled
 from samplewise.recipes.transformer.model import Transformer
-from samplewise.recipes.transformer.scores import error_rates, translation_intervals, translation_scores
-from samplewise.recipes.transformer.search import beam_search
+from samplewise.recipes.transformer.scores import TranslationScores, error_rates
+from samplewise.recipes.transformer.search import Decoder, beam_search
 from samplewise.recipes.transformer.text import Tokenizer, learn_vocabulary, parts_of
 from tests.recipes.tiny.transformer import SMALL, pairs, write_pairs
 from tests.support import assert_same, assert_same_bits, cli, weights_of
 
-BRIEF = ["--schedule", "6 steps", "--batch-tokens", 64, "--lr", 0.002]
+BRIEF = ["--schedule", "6 steps", "--batch-tokens", 64, "--lr", 0.002, "--precision", "fp32"]
 SOURCES = torch.tensor([[4, 5, 5, 4, END], [5, END, PAD, PAD, PAD], [4, 4, END, PAD, PAD]])
 
 
@@ -65,8 +68,8 @@ def log_probability(model, source, tokens):
 
 def test_the_cache_changes_no_logit(model):
     prefix = torch.tensor([[START, 4, 5, 1]] * 3)
-    caches, visible = model.encode(SOURCES)
-    stepwise = [model.logits(model.decode(token, caches, visible)) for token in prefix.split(1, dim=1)]
+    decoder = Decoder(model, SOURCES)
+    stepwise = [decoder.logits_after(token) for token in prefix.split(1, dim=1)]
     assert_same(torch.cat(stepwise, dim=1), model(SOURCES, prefix))
 
 
@@ -96,18 +99,50 @@ def test_the_loss_is_pytorchs_label_smoothing_over_real_tokens(model):
     assert_same(objective(model, (SOURCES, SOURCES), smoothing=0.2)["loss"].tensor(), expected)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_packed_rows_give_the_gradient_of_padded_ones(model, seed):
+    torch.manual_seed(seed)
+    sources, targets = (
+        torch.randint(1, 6, (9, time)) * (torch.arange(time) < torch.randint(1, time + 1, (9, 1))) for time in (5, 7)
+    )
+    logits = model.requires_grad_()(sources, previous_tokens(targets)).transpose(1, 2)
+    padded = torch.nn.functional.cross_entropy(logits, targets, ignore_index=PAD, label_smoothing=0.2)
+    packed = objective(model, (sources, targets), smoothing=0.2)["loss"].tensor()
+    assert_same(*(torch.autograd.grad(loss, [*model.parameters()]) for loss in (packed, padded)))
+
+
+def test_a_search_finds_the_same_whatever_rows_end_beside_it(model):
+    sources, limits = SOURCES.repeat(14, 1), [1 + number % 7 for number in range(42)]
+    together = beam_search(model, sources, limits, beam=3, length_penalty=2)
+    for source, limit, found in zip(sources[:21], limits, together, strict=False):
+        [alone] = beam_search(model, source[None], [limit], beam=3, length_penalty=2)
+        assert found == (pytest.approx(alone.score, abs=1e-5), alone.tokens, alone.ended)
+
+
 def test_an_output_is_scored_against_its_closest_reference():
     outputs, references = ["a b c d", "e f g h i"], [["a b c d"], ["x", "e f g h i"]]
     assert error_rates(outputs, references, str.split) == {"token_error": 0, "sequence_error": 0}
-    assert translation_scores(outputs, references) == pytest.approx({"bleu": 100, "chrf": 100})
+    assert TranslationScores(references).of(outputs) == pytest.approx({"bleu": 100, "chrf": 100})
+
+
+@pytest.mark.parametrize(("kinds", "longest"), [(3, 6), (600, 12), (4, 400)])
+def test_the_memory_recalls_the_first_of_the_nearest_sources(kinds, longest):
+    draw = random.Random(0)
+    known, asked = (
+        ["".join(chr(256 + draw.randrange(kinds)) for _ in range(draw.randint(1, longest))) for _ in range(count)]
+        for count in (200, 30)
+    )
+    rows = [(Line("", 0, text), Line("", 0, f"of {text}")) for text in known]
+    expected = [max(known, key=lambda text: LCSseq.similarity(text, each) / len(text + each)) for each in asked]
+    assert recalled(rows, asked, list) == [f"of {text}" for text in expected]
 
 
 def test_bleus_interval_narrows_with_more_sentences():
     outputs = random.Random(0).choices(["a b c d e", "a b c d x", "a x x d e"], k=600)
-    few, many = (translation_intervals(outputs[:count], [["a b c d e"]] * count) for count in (20, 600))
-    assert many["bleu_low"] < translation_scores(outputs, [["a b c d e"]] * 600)["bleu"] < many["bleu_high"]
+    few, many = (TranslationScores([["a b c d e"]] * count).with_intervals(outputs[:count]) for count in (20, 600))
+    assert many["bleu_low"] < many["bleu"] < many["bleu_high"]
     assert many["bleu_high"] - many["bleu_low"] < (few["bleu_high"] - few["bleu_low"]) / 3
-    assert translation_intervals(["x"] * 3, [["a b c d e"]] * 3)["bleu_high"] > 0
+    assert TranslationScores([["a b c d e"]] * 3).with_intervals(["x"] * 3)["bleu_high"] > 0
 
 
 def test_it_learns_to_reverse_lines_that_it_never_saw(trained):

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 import samplewise as sw
 from samplewise.formats.language.vocabulary import Vocabulary
 from samplewise.recipes import word_lm
+from samplewise.recipes._shared.text import prediction
 from samplewise.recipes._shared.text.generation import Sampling, draw, generate
 from samplewise.recipes._shared.text.model import LanguageModel
 from samplewise.recipes._shared.text.parts import frequencies, scored_text, training_text
@@ -97,9 +99,8 @@ def test_an_update_touches_only_the_words_that_it_used():
 
 def test_any_split_gives_the_same_weights(flags, tmp_path):
     def weights(name, *more):
-        return weights_of(
-            train(tmp_path / name, *flags, "--until", "6 steps", "--max-grad-norm", 0.05, "--layers", 2, *more)
-        )
+        brief = ["--until", "6 steps", "--max-grad-norm", 0.05, "--layers", 2, "--precision", "fp32"]
+        return weights_of(train(tmp_path / name, *flags, *brief, *more))
 
     def assert_close(actual, expected):
         torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
@@ -179,13 +180,15 @@ def test_sentences_are_scored_from_files_and_arguments(run, tmp_path):
     assert "would be replaced" in cli("predict", run, tmp_path / "new.txt", "--out", tmp_path / "new.txt", status=2).err
 
 
-def test_a_long_sentence_is_scored_whole_whatever_its_neighbours():
-    model, rows = small_model(), [[2, 3], [4, 5, 6, 7] * 30]
+def test_a_long_sentence_is_scored_whole_whatever_its_neighbours(monkeypatch):
+    monkeypatch.setattr(prediction, "_WINDOW", 32)
+    model, rows = small_model(), [[2, 3], [4, 5, 6, 0] * 30]
     expected = [
         -F.cross_entropy(model(torch.tensor([[1, *row]]))[0][0], torch.tensor([*row, 1]), reduction="sum")
         for row in rows
     ]
-    assert_same(log_probabilities(model, rows, end=1), torch.stack(expected).detach())
+    padded = pad_sequence([torch.tensor([*row, 1]) for row in rows], batch_first=True)
+    assert_same(log_probabilities(model, padded, end=1), torch.stack(expected).detach())
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
@@ -230,7 +233,7 @@ def test_mistakes_in_predict_are_explained(run, arguments, message):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("train.txt", b"one two\n", "too few for 20 lanes"),
+        ("train.txt", b"one two\n", "too few for 32 lanes"),
         ("train.txt", b"one\ncaf\x81\n", "train.txt, line 2"),
         ("test.txt", b"one two\n", "none to train on"),
     ],

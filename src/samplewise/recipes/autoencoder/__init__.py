@@ -36,7 +36,7 @@ from samplewise.recipes.autoencoder.editor import Editor, Edits
 from samplewise.recipes.autoencoder.model import Autoencoder, FinalStateAutoencoder
 from samplewise.recipes.autoencoder.noise import Noisy
 from samplewise.recipes.autoencoder.retrieval import nearest, nearest_by_words, share_found
-from samplewise.recipes.autoencoder.scores import copying_accuracy, word_error, word_error_interval
+from samplewise.recipes.autoencoder.scores import copying_accuracy, word_error
 from samplewise.recipes.autoencoder.settings import Facts, PredictOptions, Settings
 
 __all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
@@ -91,18 +91,19 @@ def show(sentences: Noisy, vocabulary: Vocabulary, trainer: sw.Trainer) -> None:
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     test = noisy(run, parts_of(run).to_score())
     trainer, batches = run.evaluator(run.load(build_model(run)), objective_for(run.settings)), batches_of(run, test)
-    queries, corrupted = trainer.predict(batches, lambda model, batch: (model(batch[0]), list(batch[0])))
-    _, by_embedding = nearest(queries, embed(trainer, test.sentences))
-    by_words = nearest_by_words(corrupted, test.sentences, len(run.facts["vocabulary"]))
-    inputs = [row[(row != PAD) & (row != END)].tolist() for row in corrupted]
+    queries, restored, corrupted = trainer.predict(
+        batches, lambda model, batch: (model(batch[0]), model.restore(batch[0]), batch[0].tolist())
+    )
+    inputs = [row[: row.index(END)] for row in corrupted]
     originals = [test.sentences[line][:-1].tolist() for line in range(len(test))]
-    restored = trainer.predict(batches, lambda model, batch: model.restore(batch[0]))
-    forced, copying = trainer.evaluate(loss_batches(run, test)), {"word_error": word_error(inputs, originals)}
+    _, by_embedding = nearest(queries, embed(trainer, test.sentences))
+    by_words = nearest_by_words(inputs, test.sentences, len(run.facts["vocabulary"]))
+    forced = trainer.evaluate(loss_batches(run, test))
+    copying = {"word_error": word_error(inputs, originals)["word_error"]}
     if "token_accuracy" in forced:
         copying["token_accuracy"] = copying_accuracy(inputs, originals)
     return forced | {
-        "word_error": word_error(restored, originals),
-        **word_error_interval(restored, originals),
+        **word_error(restored, originals),
         **strongest({"copying the corrupted input": copying}),
         "retrieval_accuracy": share_found(by_embedding[:, 0], test.sentences),
         "bag_of_words_retrieval_accuracy": share_found(by_words, test.sentences),
@@ -204,5 +205,5 @@ def loss_batches(run: sw.Run[Settings], data: Noisy, *, for_training: bool = Fal
 
 
 def embed(trainer: sw.Trainer, sentences: Corpus) -> Tensor:
-    embeddings: Tensor = map_lines(trainer, sentences, lambda model, rows: model(rows))
+    embeddings: Tensor = map_lines(trainer, sentences, lambda model, rows: model(rows).float())
     return embeddings

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from samplewise.recipes._shared.kernels import is_eager_on_cpu, mostly_unfinished, row_argmax, with_round_rows
+from samplewise.recipes._shared.recurrence import GRU
 from samplewise.recipes._shared.sentences.rows import END, PAD, START
+from samplewise.recipes._shared.softmax import output_choice
 
 BAND_EDGES = (500, 2500, 12_500)
 """The ranks at which the softmax's bands of rarer words begin."""
@@ -33,26 +36,36 @@ class BandedSoftmax(nn.Module):
         for band, (words, start) in enumerate(zip(rare, self.edges[1:], strict=False)):
             rows = ((targets >= start) & (targets < start + len(words))).nonzero()[:, 0]
             choices = choices.index_fill(0, rows, len(common) + band)
-            losses = F.cross_entropy(F.linear(states[rows], words), targets[rows] - start, reduction="none")
+            losses = output_choice(states.index_select(0, rows), words, None, targets[rows] - start).losses
             within = within.index_add(0, rows, losses.to(within.dtype))
-        return F.cross_entropy(self.first_level(states, common), choices, reduction="none") + within
+        return output_choice(states, self.first_level(common), None, choices).losses + within
 
     def likeliest(self, states: Tensor, table: Tensor) -> Tensor:
         """Return each state's likeliest word. A band is opened only where, as a whole, it beats the best so far."""
         common, *rare = table.split(self.sizes)
-        first = self.first_level(states, common).to(table.dtype)
+        first = _logits(states, self.first_level(common))
         first[:, PAD] = first[:, START] = -math.inf
-        scores, best = first[:, : len(common)].max(1)
+        scores, best = _maxima(first[:, : len(common)])
         for band, (words, start) in enumerate(zip(rare, self.edges[1:], strict=False)):
             rows = (first[:, len(common) + band] > scores).nonzero()[:, 0]
-            within, places = F.linear(states[rows], words).to(table.dtype).log_softmax(1).max(1)
-            rivals = first[rows, len(common) + band] + within
-            best[rows] = torch.where(rivals > scores[rows], start + places, best[rows])
-            scores[rows] = scores[rows].maximum(rivals)
+            if len(rows):
+                within, places = _maxima(_logits(states[rows], words).log_softmax(1))
+                rivals = first[rows, len(common) + band] + within
+                best[rows] = torch.where(rivals > scores[rows], start + places, best[rows])
+                scores[rows] = scores[rows].maximum(rivals)
         return best
 
-    def first_level(self, states: Tensor, common: Tensor) -> Tensor:
-        return F.linear(states, torch.cat([common, self.bands[: len(self.sizes) - 1]]))
+    def first_level(self, common: Tensor) -> Tensor:
+        return torch.cat([common, self.bands[: len(self.sizes) - 1]])
+
+
+def _logits(states: Tensor, table: Tensor) -> Tensor:
+    return F.linear(with_round_rows(states), table)[: len(states)].to(table.dtype)
+
+
+def _maxima(values: Tensor) -> tuple[Tensor, Tensor]:
+    places = row_argmax(values)
+    return values.gather(1, places[:, None])[:, 0], places
 
 
 class Autoencoder(nn.Module):
@@ -63,11 +76,11 @@ class Autoencoder(nn.Module):
         self.width = width
         self.words = nn.Embedding(words, width)
         nn.init.normal_(self.words.weight, std=1 / math.sqrt(width))
-        self.encoder = nn.GRU(width, hidden, batch_first=True)
+        self.encoder = GRU(width, hidden)
         self.summary = nn.Linear(hidden, width, bias=False)
         self.start = nn.Linear(width, hidden)
         self.hint = nn.Linear(width, width, bias=False)
-        self.decoder = nn.GRU(width, hidden, batch_first=True)
+        self.decoder = GRU(width, hidden)
         self.out = nn.Linear(hidden, width)
         self.softmax = BandedSoftmax(words, width)
 
@@ -91,18 +104,29 @@ class Autoencoder(nn.Module):
         """Return the likeliest word at each step, up to the end of the sentence, or a bound that stops a loop."""
         embeddings, state = self(sentences), None
         limits = 2 * (sentences != PAD).sum(1) + 10
-        written = [sentences.new_full((len(sentences),), START)]
-        done = torch.zeros_like(limits, dtype=torch.bool)
-        while not done.all():
-            states, state = self.decode(embeddings, written[-1][:, None], state)
-            words = self.softmax.likeliest(states[:, 0], self.words.weight).masked_fill(done, END)
-            done |= (words == END) | (len(written) >= limits)
-            written.append(words)
-        return [[word for word in row if word != END] for row in torch.stack(written[1:], dim=1).tolist()]
+        rows, words = torch.arange(len(sentences), device=sentences.device), torch.full_like(limits, START)
+        written = sentences.new_full((len(sentences), int(limits.max())), END)
+        goes_on = torch.ones_like(limits, dtype=torch.bool)
+        for time, column in enumerate(written.unbind(1), 1):
+            states, state = self.decode(embeddings, words[:, None], state)
+            words = self.softmax.likeliest(states[:, 0], self.words.weight).masked_fill(~goes_on, END)
+            column[rows] = words
+            goes_on = (words != END) & (time < limits[rows])
+            if not goes_on.any():
+                break
+            kept = mostly_unfinished(goes_on)
+            rows, words, goes_on, embeddings, state = (
+                rows[kept],
+                words[kept],
+                goes_on[kept],
+                embeddings[kept],
+                state[:, kept],
+            )
+        return [[word for word in row if word != END] for row in written.tolist()]
 
     def look_up(self, words: Tensor) -> Tensor:
-        vectors: Tensor = self.words(words)
-        return vectors * math.sqrt(self.width)
+        """The softmax gives the table a dense gradient, to which a sparse one is added for less than another."""
+        return F.embedding(words, self.words.weight, sparse=is_eager_on_cpu(words)) * math.sqrt(self.width)
 
 
 class FinalStateAutoencoder(Autoencoder):

@@ -7,17 +7,14 @@ import samplewise as sw
 Sentences = Sequence[Sequence[int]]
 
 
-def word_error(outputs: Sentences, originals: Sentences) -> float:
-    """Return the edits that turn the outputs into the originals, per original word.
+def word_error(outputs: Sentences, originals: Sentences) -> dict[str, float]:
+    """Return the edits that turn the outputs into the originals, per original word, and the interval of that.
 
     >>> word_error([[1, 3, 9]], [[1, 2, 3, 4]])
-    0.5
+    {'word_error': 0.5}
     """
-    return sum(map(_edits, outputs, originals)) / sum(map(len, originals))
-
-
-def word_error_interval(outputs: Sentences, originals: Sentences) -> dict[str, float]:
-    return sw.interval("word_error", [*map(_edits, outputs, originals)], [*map(len, originals)])
+    counts, lengths = [*map(edits, outputs, originals)], [*map(len, originals)]
+    return {"word_error": sum(counts) / sum(lengths)} | sw.interval("word_error", counts, lengths)
 
 
 def copying_accuracy(corrupted: Sentences, originals: Sentences) -> float:
@@ -37,11 +34,19 @@ def copying_accuracy(corrupted: Sentences, originals: Sentences) -> float:
     return right / sum(len(original) + 1 for original in originals)
 
 
-def _edits(output: Sequence[int], original: Sequence[int]) -> int:
-    """Levenshtein's distance. It is written out so that this recipe needs no extra."""
-    row = list(range(len(original) + 1))
-    for count, word in enumerate(output, 1):
-        above, row = row, [count]
-        for place, wanted in enumerate(original):
-            row.append(min(above[place] + (word != wanted), above[place + 1] + 1, row[-1] + 1))
-    return row[-1]
+def edits(output: Sequence[int], original: Sequence[int]) -> int:
+    """Levenshtein's distance, by the bit vectors of Myers (1999). It is written out so that this recipe needs no extra.
+
+    Bit i of `rises` or `falls` says that the table's newest column does so from row i to the next.
+    """
+    places: dict[int, int] = {}
+    for place, word in enumerate(original):
+        places[word] = places.get(word, 0) | 1 << place
+    every = (1 << len(original)) - 1
+    rises, falls = every, 0
+    for word in output:
+        matches = places.get(word, 0) | falls
+        as_diagonal = ((matches & rises) + rises) ^ rises | matches
+        grows, shrinks = (falls | ~(as_diagonal | rises)) << 1 | 1, (rises & as_diagonal) << 1
+        rises, falls = (shrinks | ~(as_diagonal | grows)) & every, grows & as_diagonal & every
+    return len(output) + rises.bit_count() - falls.bit_count()

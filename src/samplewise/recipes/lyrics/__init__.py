@@ -1,5 +1,6 @@
 """Stanza breaks in lyrics, from a CNN over the likeness of their lines."""
 
+import inspect
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -16,13 +17,15 @@ from samplewise.formats.summary import counted, say_read
 from samplewise.formats.tables.predictions import write_predictions
 from samplewise.formats.tables.writing import check_table_name
 from samplewise.recipes._shared.baselines import strongest
+from samplewise.recipes._shared.dropout import with_fast_dropout
 from samplewise.recipes._shared.learners import build_learner
 from samplewise.recipes._shared.splits import (
     TEST_SHARE,
     Pool,
     picked,
 )
-from samplewise.recipes.lyrics.examples import NO_GAP, Batch, Songs, bare, one_by_one
+from samplewise.recipes.lyrics import features
+from samplewise.recipes.lyrics.examples import NO_GAP, Batch, Songs, bare, by_length
 from samplewise.recipes.lyrics.features import LINE_FEATURES
 from samplewise.recipes.lyrics.model import PeriodicSegmenter, Segmenter
 from samplewise.recipes.lyrics.outputs import PictureAtEnd, is_for_a_table, predicted_ends, songs_by_row, targets_of
@@ -69,7 +72,7 @@ def train(run: sw.Run[Settings]) -> None:
     run.remember(breaks=sw.digest(song.text for song in training + validation))
     say_read(_given(settings.data), {part: _described(chosen, part in parts) for part, chosen in cut.items()})
 
-    model = build_model(run)
+    model = with_fast_dropout(build_model(run), run)
     rate = sw.cosine(settings.lr, over=settings.schedule, warmup="5%")
     learner = build_learner(
         settings.optimizer,
@@ -84,7 +87,7 @@ def train(run: sw.Run[Settings]) -> None:
         Songs(training, settings, half_bare=settings.model == "periodic"),
         lengths=[len(song.lines()) for song in training],
     )
-    held_out, picture = one_by_one(validation, settings), PictureAtEnd(run, validation)
+    held_out, picture = by_length(validation, settings)[0], PictureAtEnd(run, validation)
     run.fit(trainer, batches, until=settings.schedule, validation=held_out, best="f1", callbacks=[picture])
 
 
@@ -118,15 +121,11 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     settings, test = run.settings, held_out_songs(run)
     subsets = subsets_of(test, _given(settings.data), settings.subset)
     trainer = run.evaluator(run.load(build_model(run)), objective)
+    batches, _ = by_length(test, settings)
     rules = rule_scores(test if settings.punctuation else list(map(bare, test)))
-    metrics = (
-        trainer.evaluate(one_by_one(test, settings))
-        | f1_interval(trainer, test, settings)
-        | strongest(rules)
-        | {"songs": len(test)}
-    )
+    metrics = trainer.evaluate(batches) | f1_interval(trainer, test, settings) | strongest(rules) | {"songs": len(test)}
     for subset, chosen in subsets.items():
-        scores = trainer.evaluate(one_by_one(chosen, settings)) | {"songs": len(chosen)}
+        scores = trainer.evaluate(by_length(chosen, settings)[0]) | {"songs": len(chosen)}
         metrics |= {f"{subset}/{name}": value for name, value in scores.items() if name != "loss"}
     return metrics
 
@@ -197,13 +196,16 @@ def export(run: sw.Run[Settings]) -> sw.Export:
             "features": {0: "batch", 1: "lines"},
             "counts": {0: "batch"},
         },
-        documents={"channels.txt": "".join(f"{kind}\n" for kind in run.settings.similarities)},
+        documents={
+            "channels.txt": "".join(f"{kind}\n" for kind in run.settings.similarities),
+            "features.py": inspect.getsource(features),
+        },
         instructions=(
-            "- Take a song's lines without the blank ones. `counts` is their number, and shorter songs are "
-            "padded with 0.\n"
-            "- `similarities` is `similarity_matrices(lines, kinds)`, for the kinds in `channels.txt`, and "
-            "`features` is "
-            "`line_features(lines)`. Both are in `samplewise.recipes.lyrics.features`.\n"
+            "- Take a song's lines in Unicode's form NFC, without white space at their ends, and drop the blank ones. "
+            f"{'' if run.settings.punctuation else 'Pass each through `without_marks`. '}"
+            "`counts` is their number, and shorter songs are padded with 0.\n"
+            "- `similarities` is `similarity_matrices(lines, kinds)`, for the kinds in `channels.txt`, and `features` "
+            "is `line_features(lines)`. These functions are in `features.py`, which needs NumPy and RapidFuzz.\n"
             "- A value of `logits` above 0 ends a stanza after its line. That of the last line means nothing."
         ),
     )

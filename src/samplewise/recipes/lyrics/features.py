@@ -1,14 +1,14 @@
-"""What the network sees of a song: how alike each pair of lines is, and a few facts about each line."""
+"""What the network sees of a song: how alike each pair of lines is, and a few facts about each line.
 
-import re
+An export holds a copy of this file, so it imports nothing of samplewise.
+"""
+
 import unicodedata
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
-
-from samplewise.errors import require
 
 Similarity = Literal["string", "rhyme", "length"]
 
@@ -29,11 +29,12 @@ def similarity_matrices(lines: Sequence[str], kinds: Sequence[Similarity]) -> np
     >>> similarity_matrices(["The night,", "the light!"], ["string", "rhyme", "length"])[:, 0, 1].round(2)
     array([0.89, 1.  , 1.  ], dtype=float32)
     """
-    fuzz = require("rapidfuzz", extra="text")
+    import rapidfuzz as fuzz
+
     words = [_words(line) for line in lines]
     endings = [line[-_RHYME_LETTERS:] for line in words]
     lengths = np.array([len(line) + 1 for line in words])
-    matrices = {
+    matrices: dict[str, Callable[[], Any]] = {
         "string": lambda: fuzz.process.cdist(words, words, scorer=fuzz.distance.Levenshtein.normalized_similarity),
         "rhyme": lambda: fuzz.process.cdist(endings, endings, scorer=fuzz.distance.Postfix.normalized_similarity),
         "length": lambda: (np.minimum.outer(lengths, lengths) / np.maximum.outer(lengths, lengths)) ** 4,
@@ -68,11 +69,23 @@ def without_marks(line: str) -> str:
     >>> without_marks("Abide with me; fast falls the eventide;")
     'Abide with me; fast falls the eventide'
     """
-    marks = "".join(each for each in set(line) if unicodedata.category(each)[0] in "PZ")
-    return line.rstrip(marks) or line
+    end = len(line)
+    while end and unicodedata.category(line[end - 1])[0] in "PZ":
+        end -= 1
+    return line[:end] or line
+
+
+class _Letters(dict[int, str]):
+    """A table for `str.translate`. It keeps letters, digits and the vowel signs that some scripts write on them."""
+
+    def __missing__(self, code: int) -> str:
+        each = chr(code)
+        self[code] = each if unicodedata.category(each)[0] in "LMN" else " " * (each not in "'\u2019")
+        return self[code]
+
+
+_LETTERS = _Letters()
 
 
 def _words(line: str) -> str:
-    """Keep letters, digits and the vowel signs that some scripts write on them."""
-    kept = (each if unicodedata.category(each)[0] in "LMN" else " " * (each not in "'\u2019") for each in line)
-    return re.sub(" +", " ", "".join(kept)).strip().casefold()
+    return " ".join(line.translate(_LETTERS).split()).casefold()

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from samplewise.recipes._shared.kernels import is_eager_on_cpu
+
 _PERIODS = range(3, 17)
 _EVIDENCE = 16
 _CONTRAST = 4.0
@@ -21,7 +23,7 @@ class Segmenter(nn.Module):
         super().__init__()
         self.window = window
         self.convolutions = nn.Sequential(
-            nn.Conv2d(kinds + 1, filters, 3), nn.ReLU(), nn.Conv2d(filters, filters, (2 * window - 2, 3)), nn.ReLU()
+            nn.Conv2d(kinds + 1, filters, 3), nn.ReLU(inplace=True), nn.Conv2d(filters, filters, (2 * window - 2, 3))
         )
         self.from_matrix = nn.Linear(2 * filters, hidden)
         self.from_lines = nn.Conv1d(features, hidden, 2 * window, bias=False) if features else None
@@ -48,11 +50,18 @@ class Segmenter(nn.Module):
         matrix = matrix.to(memory_format=torch.channels_last)
         found = self.convolutions(matrix)  # [songs, filters, rows, columns]
         # A pattern may lie in any column. On the diagonal, it is one among the window's own lines.
-        anywhere, nearby = (found * inside).amax(3), found.diagonal(dim1=2, dim2=3)
-        joined: Tensor = self.from_matrix(torch.cat([anywhere, nearby], 1).transpose(1, 2))
+        found += (~real).to(found.dtype)[:, None, None] * (torch.finfo(found.dtype).min / 2)  # ONNX multiplies it by 0
+        # With the channels last, as they are in memory, the diagonal's gradient needs no other layout.
+        anywhere, nearby = _row_maxima(found), found.permute(0, 2, 3, 1).diagonal(dim1=1, dim2=2)
+        joined: Tensor = self.from_matrix(torch.cat([anywhere, nearby], 1).relu().transpose(1, 2))
         if self.from_lines is not None:
             joined = joined + self.from_lines(F.pad(features.transpose(1, 2), rows)).transpose(1, 2)
         return joined
+
+
+def _row_maxima(values: Tensor) -> Tensor:
+    """Pooling remembers where each maximum was, which `amax` looks for again. An export needs a fixed kernel."""
+    return F.max_pool2d(values, (1, values.shape[3])).squeeze(3) if is_eager_on_cpu(values) else values.amax(3)
 
 
 class PeriodicSegmenter(Segmenter):
@@ -72,7 +81,7 @@ class PeriodicSegmenter(Segmenter):
         self.from_periods = nn.Linear(filters, hidden)
 
     def gaps(self, similarities: Tensor, features: Tensor, counts: Tensor) -> Tensor:
-        local = super().gaps(similarities, features, counts)
+        local = super().gaps(similarities, features, counts).to(similarities.dtype)  # sums of masks must be exact
         lines = torch.arange(local.shape[1], device=counts.device)
         periods = torch.arange(_PERIODS.start, _PERIODS.stop, device=counts.device)[:, None]
         distances, counts = (lines[:, None] - lines).abs(), counts[:, None, None]
@@ -81,7 +90,7 @@ class PeriodicSegmenter(Segmenter):
         is_line, is_gap = (lines < counts).to(local.dtype), (lines < counts - 1).to(local.dtype)  # [songs, 1, lines]
 
         # From here on, tensors are [songs, periods, lines, ...].
-        evidence = self.evidence(local.relu()) * is_gap.mT
+        evidence = self.evidence(local.relu()) * is_gap.transpose(1, 2)
         pooled = (in_step @ evidence[:, None]) / (in_step @ is_gap[..., None]).clamp(min=1)
         partners = (apart @ is_line[..., None]) * is_line[..., None]
         likeness = torch.einsum("pij,skij->spik", apart, similarities)

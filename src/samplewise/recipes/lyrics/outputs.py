@@ -18,8 +18,9 @@ from samplewise.formats.tables import rows
 from samplewise.formats.tables.predictions import Given
 from samplewise.formats.tables.writing import names_a_table
 from samplewise.recipes._shared.sentences.outputs import check_text_name
-from samplewise.recipes.lyrics.examples import one_by_one
+from samplewise.recipes.lyrics.examples import Batch, by_length
 from samplewise.recipes.lyrics.features import similarity_matrices
+from samplewise.recipes.lyrics.model import Segmenter
 from samplewise.recipes.lyrics.settings import PredictOptions, Settings
 
 _PICTURED_SONGS = 3
@@ -27,8 +28,14 @@ _PICTURED_SONGS = 3
 
 def predicted_ends(trainer: sw.Trainer, chosen: Sequence[Song], settings: Settings) -> list[list[bool]]:
     """Return what `Song.ends` would, were the model right."""
-    logits = trainer.predict(one_by_one(chosen, settings), lambda model, batch: model(*batch[:3]))
-    return [(lines[:-1] > 0).tolist() for lines in logits]
+
+    def decide(model: Segmenter, batch: Batch) -> list[list[bool]]:
+        rows = (model(*batch[:3]) > 0).tolist()
+        return [row[: count - 1] for row, count in zip(rows, batch.counts.tolist(), strict=True)]
+
+    batches, places = by_length(chosen, settings)
+    found = trainer.predict(batches, decide)
+    return [found[place] for place in places]
 
 
 class PictureAtEnd(sw.Callback):

@@ -34,12 +34,13 @@ class Settings(Grouping, TextColumn, AdamWSettings):
     """Units in the two dense layers."""
     dropout: float = 0.2
     """The share of the dense layers' units that are dropped in training."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     lr: float = 3e-3
     schedule: str = "8 epochs"
     subset: tuple[str, ...] = ()
     """For eval: score these songs apart too, as in genre=rock, or genre for each. By default has_chorus, if known."""
-    model: Literal["local", "periodic"] = "local"
-    """'periodic' suits regular verse: it also reads the whole song, and half of its training has no punctuation."""
+    model: Literal["local", "periodic"] = "periodic"
+    """'periodic' also reads the whole song, and trains half without punctuation. 'local' suits a few irregular ones."""
     punctuation: bool = True
     """--no-punctuation removes the marks at the ends of lines. In eval, that shows how far a model relies on them."""
 

@@ -15,20 +15,21 @@ from samplewise.formats.language.corpus import words
 from samplewise.formats.language.lines import Line
 from samplewise.formats.language.vocabulary import Vocabulary
 from samplewise.recipes._shared.baselines import Scores, fitted_to_training, strongest
+from samplewise.recipes._shared.dropout import with_fast_dropout
 from samplewise.recipes._shared.sentences.lines import beside, encoded, tell_unknown, with_text, without_long
 from samplewise.recipes._shared.sentences.outputs import check_text_name, write_rows
 from samplewise.recipes._shared.sentences.rows import END, PAD, map_lines, previous_tokens
+from samplewise.recipes._shared.softmax import output_choice
 from samplewise.recipes._shared.usage import tokens_are
 from samplewise.recipes.transformer import backbone
 from samplewise.recipes.transformer.backbone import Backbone
 from samplewise.recipes.transformer.memory import recalled
 from samplewise.recipes.transformer.model import Transformer
 from samplewise.recipes.transformer.scores import (
+    TranslationScores,
     error_intervals,
     error_rates,
     forced_scores,
-    translation_intervals,
-    translation_scores,
 )
 from samplewise.recipes.transformer.search import Hypothesis, beam_search
 from samplewise.recipes.transformer.settings import Facts, PredictOptions, Settings
@@ -38,11 +39,17 @@ __all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict
 
 
 _OUTPUT_MARGIN = 10
+_HOW_TO_JOIN = {
+    "words": "Join them with spaces.",
+    "characters": "Join them, and turn each `<U+0020>` into a space.",
+    "subwords": "Join the pieces, and turn each ▁ into a space.",
+}
 
 
 def objective(model: Transformer, batch: tuple[Tensor, Tensor], *, smoothing: float) -> dict[str, Any]:
-    sources, targets = batch
-    return forced_scores(model(sources, previous_tokens(targets)), targets, targets != PAD, smoothing)
+    (states, targets), table = model.forced(*batch), model.embedding.weight
+    choice = output_choice(states, table, None, targets)
+    return forced_scores(choice, (states * table.mean(0)).sum(1), targets != PAD, smoothing)
 
 
 def train(run: sw.Run[Settings]) -> None:
@@ -59,7 +66,7 @@ def train(run: sw.Run[Settings]) -> None:
         training, validation = tokenizer.examples(parts["train"]), tokenizer.examples(parts["validation"])
         growth = float((training.targets.lengths / training.sources.lengths).max())
         run.remember(vocabulary=vocabulary.tokens, growth=growth)
-        model, tokens = build_model(run), len(vocabulary)
+        model, tokens = with_fast_dropout(build_model(run), run), len(vocabulary)
     parts.say_read(len(training), len(validation), tokens)
 
     run.fit(
@@ -81,9 +88,10 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     for source, target in pairs:
         references[characters(source.text)].append(target.text)
     accepted, unit = list(references.values()), characters if settings.tokens == "characters" else words
+    overlap = TranslationScores(accepted)
 
     def score(outputs: Sequence[str]) -> dict[str, float]:
-        return error_rates(outputs, accepted, unit) | translation_scores(outputs, accepted)
+        return error_rates(outputs, accepted, unit) | overlap.of(outputs)
 
     def memory_scores(trained: sw.Run[Settings]) -> Scores | None:
         if not (parts := parts_of(trained)).are_as_trained():
@@ -99,9 +107,9 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     forced = run.evaluator(model, objective_for(settings)).evaluate(batches_of(run, coder.examples(pairs)))
     outputs = [each.text for each in translations(run, model, coder, lines)]
     return (
-        score(outputs)
+        error_rates(outputs, accepted, unit)
         | error_intervals(outputs, accepted, unit)
-        | translation_intervals(outputs, accepted)
+        | overlap.with_intervals(outputs)
         | forced
         | strongest(rivals, lower=["token_error", "sequence_error"])
     )
@@ -153,7 +161,8 @@ def export(run: sw.Run[Settings]) -> sw.Export | sw.ExportFolder:
             "- `source` ends with `<eos>`, and `prefix` is `<bos>` and the output so far. Pad both on the right "
             "with 0.\n"
             f"- `logits` scores the token after each of `prefix`. The output is in {run.settings.tokens}, and "
-            f"ends at `<eos>`."
+            f"ends at `<eos>`. {_HOW_TO_JOIN[run.settings.tokens]}\n"
+            "- Taking the likeliest token each time, but never `<pad>` or `<bos>`, is `samplewise predict --beam 1`."
         ),
     )
 

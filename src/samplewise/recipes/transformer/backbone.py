@@ -21,6 +21,7 @@ from samplewise.formats.language.pairs import Pair
 from samplewise.recipes._shared.hub import check_complete, loading
 from samplewise.recipes._shared.sentences.lines import short_enough
 from samplewise.recipes._shared.sentences.rows import padded
+from samplewise.recipes._shared.softmax import choice_among
 from samplewise.recipes.transformer.scores import forced_scores
 from samplewise.recipes.transformer.settings import Settings
 from samplewise.recipes.transformer.text import Examples, Translation, characters
@@ -43,8 +44,9 @@ class LabelledExamples(Examples):
 
 
 def objective(model: Any, batch: dict[str, Tensor], *, smoothing: float) -> dict[str, Any]:
-    labels = batch["labels"]
-    return forced_scores(model(**batch, use_cache=False).logits, labels.clamp(min=0), labels != IGNORE, smoothing)
+    logits, labels = model(**batch, use_cache=False).logits.flatten(0, 1), batch["labels"].flatten()
+    choice = choice_among(logits, labels.clamp(min=0))
+    return forced_scores(choice, logits.mean(1, dtype=choice.own.dtype), labels != IGNORE, smoothing)
 
 
 class Backbone:

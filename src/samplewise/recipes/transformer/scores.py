@@ -10,18 +10,18 @@ from torch import Tensor
 import samplewise as sw
 from samplewise.errors import require
 from samplewise.formats.language.corpus import Split
+from samplewise.recipes._shared.softmax import Choice
 
 _PARTS = 20
 
 
-def forced_scores(logits: Tensor, targets: Tensor, real: Tensor, smoothing: float) -> dict[str, Any]:
+def forced_scores(choice: Choice, mean_logits: Tensor, real: Tensor, smoothing: float) -> dict[str, Any]:
     """Return the loss and the other teacher-forced metrics, over the `real` targets."""
-    log_probabilities = logits.log_softmax(2)  # [batch, time, tokens]
-    surprise = -log_probabilities.gather(2, targets[:, :, None])[:, :, 0]
+    surprise = choice.losses
     return {
-        "loss": sw.mean((1 - smoothing) * surprise - smoothing * log_probabilities.mean(2), mask=real),
+        "loss": sw.mean(surprise + smoothing * (choice.own - mean_logits), mask=real),
         "perplexity": sw.perplexity(sw.mean(surprise, mask=real)),
-        "token_accuracy": sw.mean(log_probabilities.argmax(2) == targets, mask=real),
+        "token_accuracy": sw.mean(choice.is_likeliest, mask=real),
     }
 
 
@@ -49,22 +49,28 @@ def _edits(outputs: Sequence[str], references: Sequence[Sequence[str]], split: S
     return [edits for edits, _ in closest], [length for _, length in closest]
 
 
-def translation_scores(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
-    """Return BLEU and chrF with sacreBLEU's defaults, on its scale of 0 to 100."""
-    sacrebleu = require("sacrebleu", extra="text")
-    columns = list(zip_longest(*references))
-    return {
-        "bleu": sacrebleu.BLEU(force=True).corpus_score(outputs, columns).score,
-        "chrf": sacrebleu.CHRF().corpus_score(outputs, columns).score,
-    }
+class TranslationScores:
+    """BLEU and chrF with sacreBLEU's defaults, on its scale of 0 to 100. It counts the references' n-grams once."""
 
+    def __init__(self, references: Sequence[Sequence[str]]) -> None:
+        sacrebleu, columns = require("sacrebleu", extra="text"), list(zip_longest(*references))
+        self._references = references
+        self._metrics = {
+            "bleu": sacrebleu.BLEU(force=True, references=columns),
+            "chrf": sacrebleu.CHRF(references=columns),
+        }
 
-def translation_intervals(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
-    """Neither score is a mean over sentences, so its spread is taken from the scores of some parts of the set."""
-    ends = np.linspace(0, len(outputs), min(_PARTS, len(outputs)) + 1).astype(int)
-    parts = [translation_scores(outputs[start:stop], references[start:stop]) for start, stop in pairwise(ends)]
-    intervals: dict[str, float] = {}
-    for name, score in translation_scores(outputs, references).items():
-        own = np.array([part[name] for part in parts])
-        intervals |= sw.interval(name, (own - own.mean() + score) / 100, most=1)
-    return {name: 100 * max(0.0, value) for name, value in intervals.items()}
+    def of(self, outputs: Sequence[str]) -> dict[str, float]:
+        return {name: metric.corpus_score(outputs, None).score for name, metric in self._metrics.items()}
+
+    def with_intervals(self, outputs: Sequence[str]) -> dict[str, float]:
+        """Neither score is a mean over sentences, so its spread is taken from the scores of some parts of the set."""
+        ends = np.linspace(0, len(outputs), min(_PARTS, len(outputs)) + 1).astype(int)
+        parts = [
+            TranslationScores(self._references[start:stop]).of(outputs[start:stop]) for start, stop in pairwise(ends)
+        ]
+        scores, intervals = self.of(outputs), dict[str, float]()
+        for name, score in scores.items():
+            own = np.array([part[name] for part in parts])
+            intervals |= sw.interval(name, (own - own.mean() + score) / 100, most=1)
+        return scores | {name: 100 * max(0.0, value) for name, value in intervals.items()}

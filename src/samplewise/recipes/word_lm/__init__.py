@@ -36,7 +36,7 @@ def predict(run: sw.Run[Settings], options: PredictOptions) -> None:
     model = run.load(build_model(run))
     if options.inputs:
         lines = with_text(LineOptions(options.inputs, text_column=options.text_column).lines(run.settings.text_column))
-        rows = prediction.score_rows(model, vocabulary_of(run), WORDS, (line.text for line in lines))
+        rows = prediction.score_rows(run.evaluator(model), vocabulary_of(run), WORDS, lines)
         write_rows(options.out, prediction.SCORE_COLUMNS, rows, inputs=lines)
     else:
         options.write(prediction.continuations(run, model, WORDS, [options.prompt_lines()], options))

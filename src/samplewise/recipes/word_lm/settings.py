@@ -6,20 +6,20 @@ from typing import ClassVar, Literal
 from samplewise.recipes._shared.text import prediction
 from samplewise.recipes._shared.text.settings import TextFacts, TextSettings
 
-WIDE = {
+SMALL = {
+    "lr": 4e-3,
     "optimizer": "adamw",
-    "lr": 0.005,
-    "weight_decay": 0.15,
-    "layers": 1,
-    "width": 400,
-    "dropout": 0.4,
-    "batch": 32,
-    "draws": 1024,
-    "schedule": "16 epochs",
+    "weight_decay": 0.05,
+    "layers": 2,
+    "width": 200,
+    "dropout": 0.25,
+    "batch": 20,
+    "draws": 512,
+    "schedule": "10 epochs",
 }
 
 
-CNTK_EXAMPLE = {
+CNTK_EXAMPLE = SMALL | {
     "optimizer": "cntk-momentum",
     "lr": 0.002,
     "momentum_samples": 10_000.0,
@@ -32,7 +32,7 @@ CNTK_EXAMPLE = {
 }
 
 
-ZAREMBA_MEDIUM = {
+ZAREMBA_MEDIUM = SMALL | {
     "width": 650,
     "tied": False,
     "softmax": "full",
@@ -52,13 +52,26 @@ ZAREMBA_MEDIUM = {
 class Settings(TextSettings):
     """Predict the next word. --data is a text file or a table, or a folder with train, valid and test files."""
 
-    presets: ClassVar = {"wide": WIDE, "cntk": CNTK_EXAMPLE, "zaremba-medium": ZAREMBA_MEDIUM}
+    presets: ClassVar = {"small": SMALL, "cntk": CNTK_EXAMPLE, "zaremba-medium": ZAREMBA_MEDIUM}
 
-    preset: Literal["wide", "cntk", "zaremba-medium"] | None = None
-    """'wide' is slower and better than the defaults. The others are CNTK's example and Zaremba's medium LSTM."""
+    preset: Literal["wide", "small", "cntk", "zaremba-medium"] | None = None
+    """'wide' is the defaults, 'small' is quicker and worse. The others are CNTK's example and Zaremba's medium LSTM."""
+    layers: int = 1
+    """Recurrent layers."""
+    width: int = 400
+    """Units per layer."""
+    dropout: float = 0.4
+    """The share of units dropped around each layer."""
+    batch: int = 32
+    """The batch size, over all workers: the text is cut into this many lanes, which are read in parallel."""
+    lr: float = 5e-3
+    weight_decay: float = 0.15
+    """AdamW's weight decay. The embeddings have none."""
+    schedule: str = "16 epochs"
+    """The length of the run, over which the learning rate falls linearly to 0."""
     softmax: Literal["sampled", "full"] = "sampled"
     """What training uses. Validation and `eval` always use the full softmax."""
-    draws: int = 512
+    draws: int = 1024
     """Words drawn per update for the sampled softmax."""
 
     def __post_init__(self) -> None:

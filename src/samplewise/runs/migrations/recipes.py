@@ -13,6 +13,7 @@ _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "forecast": {"motion": "off"},
     "basecaller": {"head": "ctc", "activation": "silu", "residual": False},
     "group-activity": {"model": "recurrent"},
+    "lyrics": {"model": "local"},
 }
 """By recipe, what a run did before there was a setting for it, where that is not today's default."""
 

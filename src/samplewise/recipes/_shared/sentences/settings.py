@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NotRequired
+from typing import ClassVar, Literal, NotRequired
 
 from torch import nn
 
@@ -29,6 +29,7 @@ class SentenceSettings(Grouping, AdamWSettings):
     """A token that occurs less often becomes <unk>."""
     max_length: int = 256
     """The most tokens in a line. A longer one is refused, or left out under --skip-bad."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     lr: float = 3e-3
     weight_decay: float = 0.1
     """AdamW's weight decay. Biases and norm layers have none."""

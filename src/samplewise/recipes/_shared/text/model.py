@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from samplewise.recipes._shared.recurrence import GRU, LSTM
+from samplewise.recipes._shared.softmax import Choice, output_choice
 from samplewise.recipes._shared.text.settings import TextSettings
 
 
@@ -17,14 +19,12 @@ class LanguageModel(nn.Module):
     def __init__(self, settings: TextSettings, tokens: int, *, sparse: bool = False) -> None:
         super().__init__()
         width, size = settings.width, settings.embedding or settings.width
-        cell = nn.LSTM if settings.model == "lstm" else nn.GRU
-        self.dropout = settings.dropout
+        cell = LSTM if settings.model == "lstm" else GRU
+        self.dropout = nn.Dropout(settings.dropout)
         self.is_variational = settings.variational_dropout
-        self.state_shape = (settings.layers, 2 if cell is nn.LSTM else 1, width)
+        self.state_shape = (settings.layers, 2 if cell is LSTM else 1, width)
         self.embedding = nn.Embedding(tokens, size, sparse=sparse)
-        self.layers = nn.ModuleList(
-            cell(width if depth else size, width, batch_first=True) for depth in range(settings.layers)
-        )
+        self.layers = nn.ModuleList(cell(width if depth else size, width) for depth in range(settings.layers))
         self.projection = nn.Linear(width, size) if settings.tied and size != width else nn.Identity()
         self.untied = None if settings.tied else nn.Embedding(tokens, width, sparse=sparse)
         self.bias = nn.Embedding(tokens, 1, sparse=sparse)
@@ -48,7 +48,7 @@ class LanguageModel(nn.Module):
         before = state.to(self.bias.weight.dtype).permute(1, 2, 0, 3).contiguous()  # [layers, parts, batch, width]
         hidden, after = self._drop(self.embedding(tokens)), []
         for depth, layer in enumerate(self.layers):
-            if isinstance(layer, nn.LSTM):
+            if isinstance(layer, LSTM):
                 hidden, parts = layer(hidden, (before[depth, :1], before[depth, 1:]))
                 after.append(torch.cat(parts))
             else:
@@ -60,12 +60,17 @@ class LanguageModel(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.output.weight, self.bias.weight[:, 0])
 
+    def choice(self, hidden: Tensor, targets: Tensor) -> Choice:
+        """Score `targets` [tokens] by the full softmax, given `hidden` [tokens, size]."""
+        return output_choice(hidden, self.output.weight, self.bias.weight[:, 0], targets)
+
     def forward(self, tokens: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         hidden, state = self.encode(tokens, state)
         return self.logits(hidden), state
 
     def _drop(self, hidden: Tensor) -> Tensor:
         """The variational kind drops the same units at every position (Gal and Ghahramani, 2016)."""
-        if not (self.training and self.dropout):
+        if not (self.training and self.dropout.p):
             return hidden
-        return hidden * F.dropout(torch.ones_like(hidden[:, :1] if self.is_variational else hidden), self.dropout)
+        mask: Tensor = self.dropout(torch.ones_like(hidden[:, :1] if self.is_variational else hidden))
+        return hidden * mask

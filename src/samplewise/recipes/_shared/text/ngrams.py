@@ -16,8 +16,12 @@ def kneser_ney_loss(training: np.ndarray, scored: np.ndarray, size: int, order: 
     for length in range(1, order + 1):
         longer = _extended(grams, tokens, size) if length < order else None
         # Below the top order, an n-gram counts once for each different token before it.
-        places = slice(None) if longer is None else np.unique(longer[0][:end], return_index=True)[1]
-        counts = np.bincount(grams[:end][places], minlength=len(contexts))
+        counted = grams[:end]
+        if longer is not None:
+            suffixes = np.full(len(longer[1]), -1)
+            suffixes[longer[0][:end]] = counted
+            counted = suffixes[suffixes >= 0]
+        counts = np.bincount(counted, minlength=len(contexts))
         discounts = _discounts(counts)[counts.clip(max=3)]
         totals, spare = np.bincount(contexts, counts), np.bincount(contexts, discounts)
         gram = grams[end + 1 :]
@@ -29,8 +33,20 @@ def kneser_ney_loss(training: np.ndarray, scored: np.ndarray, size: int, order: 
 
 def _extended(grams: np.ndarray, tokens: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Number the n-grams that are one token longer. Return the one that ends at each place, and each one's context."""
-    keys, numbers = np.unique(np.append(0, grams[:-1] + 1) * size + tokens, return_inverse=True)
+    keys, numbers = _numbered(np.append(0, grams[:-1] + 1) * size + tokens)
     return numbers, keys // size
+
+
+def _numbered(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with its inverse. Sorting keys with their places in the low bits is far faster than `argsort`."""
+    bits = len(keys).bit_length()
+    if int(keys.max()).bit_length() + bits > 63:
+        return np.unique(keys, return_inverse=True)
+    both = np.sort(keys << bits | np.arange(len(keys)))
+    ordered, numbers = both >> bits, np.empty_like(keys)
+    is_new = np.append(True, ordered[1:] != ordered[:-1])
+    numbers[both & (1 << bits) - 1] = is_new.cumsum() - 1
+    return ordered[is_new], numbers
 
 
 def _discounts(counts: np.ndarray) -> np.ndarray:

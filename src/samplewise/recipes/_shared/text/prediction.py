@@ -4,19 +4,21 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 
 import samplewise as sw
 from samplewise.errors import warn
+from samplewise.formats.language.lines import Line
 from samplewise.formats.language.vocabulary import END, UNKNOWN, Vocabulary
-from samplewise.recipes._shared.sentences.lines import LineOptions
+from samplewise.recipes._shared.sentences.lines import LineOptions, encoded
 from samplewise.recipes._shared.sentences.outputs import check_text_name, write_lines
+from samplewise.recipes._shared.sentences.rows import map_lines
 from samplewise.recipes._shared.text.generation import Sampling, generate
 from samplewise.recipes._shared.text.model import LanguageModel
 from samplewise.recipes._shared.text.parts import vocabulary_of
@@ -24,7 +26,7 @@ from samplewise.recipes._shared.text.units import Unit
 
 SCORE_COLUMNS = {"log_probability": 3, "perplexity": 2, "tokens": 0, "unknown": 0, "sentence": 0}
 """With their decimals."""
-_SENTENCES, _WINDOW = 32, 32
+_WINDOW = 1024
 
 
 @dataclass(frozen=True)
@@ -75,28 +77,25 @@ def continuations(
 
 
 def score_rows(
-    model: LanguageModel, vocabulary: Vocabulary, unit: Unit, lines: Iterable[str]
+    trainer: sw.Trainer, vocabulary: Vocabulary, unit: Unit, lines: Sequence[Line]
 ) -> Iterator[tuple[float, float, int, int, str]]:
     """Yield the `SCORE_COLUMNS` of each line, which is scored by itself, with its `<eos>`."""
-    rest = iter(lines)
-    while group := [list(unit.split(line)) for line in islice(rest, _SENTENCES)]:
-        numbers = [vocabulary.encode(tokens) for tokens in group]
-        totals = log_probabilities(model, numbers, vocabulary.numbers[END])
-        for tokens, row, total in zip(group, numbers, totals, strict=True):
-            count, unknown = len(row) + 1, row.count(vocabulary.unknown)
-            yield float(total), float((-total / count).exp()), count, unknown, unit.separator.join(tokens)
+    sentences = encoded(lines, vocabulary, unit.split)
+    totals = map_lines(trainer, sentences, partial(log_probabilities, end=vocabulary.numbers[END]))
+    counts = sentences.lengths
+    perplexities = (-totals / torch.from_numpy(counts)).exp()
+    unknown = np.add.reduceat(sentences.tokens == vocabulary.unknown, sentences.offsets[:-1], dtype=np.int64)
+    shown = (unit.separator.join(unit.split(line.text)) for line in lines)
+    return zip(totals.tolist(), perplexities.tolist(), counts.tolist(), unknown.tolist(), shown, strict=True)
 
 
 @torch.no_grad()
-def log_probabilities(model: LanguageModel, sentences: Sequence[Sequence[int]], end: int) -> Tensor:
-    """Go a window at a time, so that a sentence of any length is scored whole in bounded memory."""
-    device, state = model.bias.weight.device, None
-    rows = [torch.tensor([end, *sentence, end], dtype=torch.int32) for sentence in sentences]
-    padded = pad_sequence(rows, batch_first=True, padding_value=-1).to(device)
-    totals = torch.zeros(len(rows), dtype=torch.float64, device=device)
-    for inputs, targets in zip(padded[:, :-1].split(_WINDOW, 1), padded[:, 1:].split(_WINDOW, 1), strict=True):
-        hidden, state = model.encode(inputs.clamp(min=0), state)
-        real = targets >= 0
-        losses = F.cross_entropy(model.logits(hidden[real]), targets[real].long(), reduction="none")
-        totals.index_add_(0, real.nonzero()[:, 0], -losses.double())
-    return totals.cpu()
+def log_probabilities(model: LanguageModel, rows: Tensor, end: int) -> Tensor:
+    """Score each row up to its `end`, a window at a time, so that a sentence of any length takes bounded memory."""
+    previous, state = F.pad(rows[:, :-1], (1, 0), value=end), None
+    is_real = (previous == end).cumsum(1) == 1
+    totals = torch.zeros(len(rows), dtype=torch.float64, device=rows.device)
+    for inputs, targets, real in zip(*(each.split(_WINDOW, 1) for each in (previous, rows, is_real)), strict=True):
+        hidden, state = model.encode(inputs, state)
+        totals.index_add_(0, real.nonzero()[:, 0], -model.choice(hidden[real], targets[real]).losses.double())
+    return totals

@@ -3,7 +3,10 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from samplewise.recipes._shared.kernels import round_rows
+from samplewise.recipes._shared.softmax import EXCLUDED, choice_among
 from samplewise.recipes._shared.text.model import LanguageModel
 
 FLATTENING = 0.75
@@ -36,8 +39,9 @@ class SampledSoftmax:
         target_vectors, vectors = model.output(words).split(sizes)
         target_biases, biases = (model.bias(words)[:, 0] - self.log_expected_count[words]).split(sizes)
 
-        target_logits = (hidden * target_vectors).sum(1) + target_biases
-        logits = torch.addmm(biases, hidden, vectors.T)  # [tokens, candidates]
-        # A target that was drawn by accident must not compete with itself.
-        logits = logits.masked_fill_(targets[:, None] == candidates, -torch.inf)
-        return -torch.cat([target_logits[:, None], logits], 1).log_softmax(1)[:, 0]
+        spare = round_rows(len(candidates) + 1) - len(candidates)
+        logits = F.linear(hidden, F.pad(vectors, (0, 0, 0, spare)), F.pad(biases, (0, spare), value=EXCLUDED))
+        # A target that was drawn by accident must not compete with itself. The others take a spare column.
+        places = torch.searchsorted(candidates, targets)
+        places = places.where(F.pad(candidates, (0, 1), value=-1)[places] == targets, len(candidates))
+        return choice_among(logits, places)._replace(own=(hidden * target_vectors).sum(1) + target_biases).losses

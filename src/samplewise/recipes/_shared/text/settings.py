@@ -40,6 +40,7 @@ class TextSettings(AdamWSettings):
     """The batch size, over all workers: the text is cut into this many lanes, which are read in parallel."""
     window: int = 35
     """Tokens of each lane per step: the length of truncated backpropagation. The hidden state carries over."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     lr: float = 4e-3
     weight_decay: float = 0.05
     """AdamW's weight decay. The embeddings have none."""

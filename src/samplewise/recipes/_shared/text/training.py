@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 import samplewise as sw
 from samplewise.compat import cntk
 from samplewise.recipes._shared.baselines import Scores, fitted_to_training, strongest
+from samplewise.recipes._shared.dropout import with_fast_dropout
 from samplewise.recipes._shared.intervals import bounds, known, loss_bounds, stretches
 from samplewise.recipes._shared.learners import build_learner
 from samplewise.recipes._shared.text.generation import Sampling, generate
@@ -34,13 +34,12 @@ DECAY_PER_EPOCH = 0.8
 def full_softmax(
     model: LanguageModel, batch: tuple[Tensor, Tensor], state: Tensor | None, *, bounded: bool = False
 ) -> dict[str, Any]:
-    logits, state = model(batch[0], state)
-    logits, targets = logits.flatten(0, 1), batch[1].flatten()
-    losses, real = F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none"), targets != IGNORE
+    (hidden, state), targets = model.encode(batch[0], state), batch[1].flatten()
+    choice, real = model.choice(hidden.flatten(0, 1), targets.clamp(min=0)), targets != IGNORE
+    losses, is_right = choice.losses * real, choice.is_likeliest & real
     loss = sw.mean(losses, mask=real)
     metrics = {"loss": loss, "perplexity": sw.perplexity(loss), "state": state}
     if not model.training:
-        is_right = logits.argmax(1) == targets
         metrics["accuracy"] = sw.mean(is_right, mask=real)
         if bounded:
             metrics |= _bounds(*(each.view_as(batch[1]).sum(1) for each in (losses, is_right, real)))
@@ -73,6 +72,7 @@ def fit(
                 [tokens] = generate(model, vocabulary, [], Sampling(length=sample_length, seed=trainer.clock.steps))
             trainer.log.text("sample", unit.join(tokens))
 
+    with_fast_dropout(model, run)
     trainer = run.trainer(model, objective, build_learners(model, settings), average=settings.average)
     run.fit(
         trainer,
