@@ -61,14 +61,18 @@ class Table(Holder):
     def pairs(self, bad: BadItems) -> Iterator[Pair]:
         table = rows.open_table(self.file, names=[name for names in _names(self.columns) for name in names], prose=True)
         header, is_empty = self._header(table), True
+        places, names = (
+            [header.columns[side] for side in _SIDES],
+            [name for name, _ in named_cells(header.row.cells, [])],
+        )
         for line, cells in table:
             if line <= header.row.line or (cells == header.row.cells and not table.has_names):
                 continue
-            is_empty, places = False, [header.columns[side] for side in _SIDES]
+            is_empty = False
             if problem := _fault(cells, places, len(header.row.cells), table.delimiter):
                 bad.add(f"{table.place(line)}: {problem}")
             else:
-                row = named_cells(header.row.cells, cells)
+                row = tuple(zip_longest(names, cells[: len(names)], fillvalue=""))
                 yield Line(self.file, line, cells[places[0]], row), Line(self.file, line, cells[places[1]])
         if is_empty:
             raise UserError(f"{self.file} has a header and no rows; fill it, or remove it")
@@ -102,9 +106,9 @@ def _fault(cells: list[str], places: list[int], width: int, delimiter: str) -> s
     if any(cells[width:]):
         cure = "remove the extra tabs" if delimiter == "\t" else "quote the cells that hold the delimiter"
         return f"it has {len(cells)} columns; {cure}, or if all rows have them, choose two, as in --source 1 --target 2"
-    for side, place in zip(_SIDES, places, strict=True):
+    for place in places:
         if place >= len(cells) or not cells[place]:
-            return f"the {side}, column {place + 1}, is empty; fill it, or remove the row"
+            return f"the {_SIDES[places.index(place)]}, column {place + 1}, is empty; fill it, or remove the row"
     return None
 
 

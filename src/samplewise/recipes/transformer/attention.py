@@ -39,7 +39,7 @@ def over_padded(heads: int, real: Tensor | None) -> Attend:
     return attend
 
 
-def mix(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None) -> Tensor:
+def mix(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
     """Attention on [batch * heads, time, size]. `hidden` [keys, batch * heads, queries] is added to the scores.
 
     On sentences, PyTorch's fused kernel for the CPU spends most of its time in setting up each head. Its softmax is
@@ -47,8 +47,7 @@ def mix(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None) ->
     """
     scores = (keys @ queries.mT).transpose(0, 1)
     scores = scores.to(wide_type(scores.dtype), memory_format=torch.contiguous_format)
-    scale = queries.shape[2] ** -0.5
-    weights = (scores * scale if hidden is None else hidden.add(scores, alpha=scale)).softmax(0)
+    weights = hidden.add(scores, alpha=queries.shape[2] ** -0.5).softmax(0)
     return weights.transpose(0, 1).to(values.dtype, memory_format=torch.contiguous_format).mT @ values
 
 
@@ -138,21 +137,29 @@ def _selected(rows: Tensor, indices: Tensor, used: int | None) -> Tensor:
 
 
 class Past:
-    """The keys and values of the tokens that each hypothesis has written, in one decoder layer."""
+    """The keys and values of the tokens that each hypothesis has written, in one decoder layer.
+
+    With one query a row, sums of products are as fast as a matrix product, and need no new kernel for each length.
+    """
 
     def __init__(self, heads: int) -> None:
         self._heads = heads
-        self._written: Tensor | None = None  # [2, hypotheses, heads, time, width / heads]
+        self._written: Tensor | None = None  # [time, hypotheses, 2 * width]
+        self.parents: Tensor | None = None
+        """The hypothesis that each of the next queries continues. By default, the one in its own place."""
 
     def __call__(self, queries: Tensor, attended: Tensor) -> Tensor:
-        new = by_head(attended.flatten(0, 1)[:, None], self._heads)
-        self._written = new if self._written is None else torch.cat([self._written, new], 3)
-        keys, values = self._written.flatten(1, 2)
-        return mix(queries.view(len(keys), 1, -1), keys, values, None).view_as(queries)
-
-    def keep(self, hypotheses: Tensor) -> None:
-        assert self._written is not None
-        self._written = self._written.index_select(1, hypotheses)
+        before, new = self._written, attended.flatten(0, 1)
+        self._written = written = new.new_empty(1 if before is None else len(before) + 1, *new.shape)
+        if before is not None:
+            parents = torch.arange(len(new), device=new.device) if self.parents is None else self.parents
+            torch.index_select(before, 1, parents, out=written[:-1])
+        written[-1] = new
+        keys, values = written.unflatten(2, (2, self._heads, -1)).unbind(2)
+        scores = (keys * queries.view(keys.shape[1:])).sum(3, keepdim=True).to(wide_type(keys.dtype))
+        weights = (scores * keys.shape[3] ** -0.5).softmax(0).to(values.dtype)
+        mixed: Tensor = (weights * values).sum(0).view_as(queries)
+        return mixed
 
 
 def over_source(real: Tensor, heads: int) -> Attend:

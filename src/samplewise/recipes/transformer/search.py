@@ -41,7 +41,7 @@ class Decoder:
         if len(sources) < len(self._real):
             self._real, self._sources = self._real[sources], [each.index_select(1, sources) for each in self._sources]
         for past in self._pasts:
-            past.keep(parents.flatten())
+            past.parents = parents.flatten()
 
 
 def beam_search(
