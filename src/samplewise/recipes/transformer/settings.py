@@ -12,7 +12,7 @@ from samplewise.recipes._shared.sentences.settings import SentenceFacts, Sentenc
 Unit = Literal["words", "characters", "subwords"]
 
 _BATCH_TOKENS = 1024
-_FINE_TUNING = {"optimizer": "adamw", "lr": 3e-4, "weight_decay": 0.01, "schedule": "3 epochs"}
+_FINE_TUNING = {"optimizer": "adamw", "lr": 3e-4, "weight_decay": 0.01, "schedule": "3 epochs", "precision": "fp32"}
 _FROM_SCRATCH = (
     "vocab",
     "vocab_size",
