@@ -108,7 +108,7 @@ def test_a_long_recording_is_cut_at_its_pauses(run, tmp_path):
 
 def test_a_kaldi_folder_trains_as_its_table_does_and_micro_batches_change_nothing(tmp_path):
     def weights(name, data, *flags):
-        validation = ["--validation-speakers", "bob", "--until", "2 steps", "--dropout", 0, "--precision", "fp32"]
+        validation = ["--validation-speakers", "bob", "--until", "2 steps", "--dropout", 0]
         cli("train", "transcribe", "--data", data, *SMALL, *validation, *flags, "--run", tmp_path / name)
         return weights_of(tmp_path / name)
 

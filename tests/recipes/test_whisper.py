@@ -13,10 +13,10 @@ from tokenizers import pre_tokenizers
 from torch.nn.utils.rnn import pad_sequence
 
 from samplewise.formats.speech.audio import open_audio
-from samplewise.recipes.transcribe import whisper
+from samplewise.recipes.transcribe import Settings, whisper
 from samplewise.recipes.transcribe.text import normalised
 from samplewise.recipes.transcribe.whisper.features import LogMel
-from samplewise.recipes.transcribe.whisper.model import Whisper
+from samplewise.recipes.transcribe.whisper.model import Banned, Whisper
 from samplewise.recipes.transcribe.whisper.pretrained import NO_TIMES, START, TRANSCRIBE
 from tests.formats.audio_files import audio_table, sayings
 from tests.support import assert_same_bits, cli, logged, weights_of
@@ -100,6 +100,16 @@ def test_a_clips_loss_gradient_and_tokens_do_not_depend_on_its_batch(tmp_path, p
     assert [[each] for each in said] == list(said_alone) and len({*map(tuple, said)}) > 3
 
 
+@torch.no_grad()
+def test_banned_tokens_are_never_chosen(tmp_path):
+    model, batch = (
+        Whisper(pretrained(tmp_path), [END + 1], END, pads=False),
+        batch_of(clips(), LogMel(80, 2, pads=False)),
+    )
+    said = model.transcribe(*batch, Banned(anywhere=range(100), at_first=[*range(200), END]))
+    assert 200 <= said[:, 0].min() <= said[:, 0].max() < END and 100 <= said.min() < 200
+
+
 def test_it_learns_and_resumes_to_the_same_bits_and_sharded_workers_change_nothing(folder, tmp_path):
     def weights(name, *flags):
         train(folder, tmp_path / name, "--window", "clip", "--validate-every", "2 steps", *flags)
@@ -137,6 +147,11 @@ def test_the_export_used_as_it_says_gives_the_words_of_predict(folder, tmp_path,
         heard = pipeline(samples[0], generate_kwargs={"max_new_tokens": 5, "num_beams": 1})["text"]
         assert heard.strip() and words[0].startswith(normalised(heard, verbatim=True)[:2])
     assert "decoded greedily" in cli("predict", run, folder / "data/test.csv", "--beam", 4, status=2).err
+
+
+def test_only_a_backbone_trains_in_mixed_precision_by_default():
+    chosen = [Settings(), Settings(backbone="one"), Settings(backbone="one", precision="fp32")]
+    assert [each.precision for each in chosen] == ["fp32", "auto", "fp32"]
 
 
 def test_only_many_short_clips_are_cropped_and_mistakes_are_named(folder, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The transcriber's settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -25,7 +26,6 @@ class Settings(Grouping, PathColumn, TextColumn, AdamWSettings):
 
     batch: int = 16
     """Utterances of similar length per optimizer step, over all workers."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     validation_data: Path | None = None
     """A Kaldi data folder or a table to validate on, in place of the one in --data."""
     test_data: Path | None = None
@@ -99,6 +99,10 @@ class Settings(Grouping, PathColumn, TextColumn, AdamWSettings):
             raise sw.UserError(f"{both[0]!r} is in --validation-speakers and --test-speakers; remove one")
         if self.validation_data and self.validation_speakers:
             raise sw.UserError("--validation-data and --validation-speakers both name the validation split; give one")
+
+    def other_defaults(self) -> Mapping[str, Any]:
+        """The network from scratch is too small to gain from bfloat16."""
+        return {"precision": "auto"} if self.backbone else {}
 
     def learning_rate(self) -> sw.Schedule:
         assert self.lr is not None

@@ -1,6 +1,7 @@
 """Fine-tuning Whisper, an encoder-decoder that writes its own tokens."""
 
 import re
+import string
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +21,7 @@ from samplewise.recipes.transcribe.settings import Settings
 from samplewise.recipes.transcribe.text import normalised
 from samplewise.recipes.transcribe.whisper import export, pretrained
 from samplewise.recipes.transcribe.whisper.features import RATE, LogMel
-from samplewise.recipes.transcribe.whisper.model import Whisper
+from samplewise.recipes.transcribe.whisper.model import NONE_BANNED, Banned, Whisper
 from samplewise.recipes.transcribe.whisper.pretrained import END, NO_TIMES, START, TRANSCRIBE, Description
 
 FEWEST_TO_CROP = 500
@@ -28,6 +29,8 @@ FEWEST_TO_CROP = 500
 _WORTH_CROPPING = 1 / 3
 """The share of a window that the mean clip may fill. Longer clips gain too little to give up the stock `pipeline`."""
 FEWEST_UNTUNED = 50
+_SPACE = "\u0120"
+"""As a byte-level tokenizer spells it."""
 
 
 @dataclass
@@ -38,8 +41,7 @@ class WhisperRecogniser:
     tokenizer: Any
     description: Description
     settings: Settings
-    banned: Sequence[int] = ()
-    """Tokens that it never writes."""
+    banned: Banned = NONE_BANNED
 
     @classmethod
     def start(cls, run: sw.Run[Settings], values: Mapping[str, Any], training: Sequence[Spoken]) -> Self:
@@ -115,9 +117,7 @@ class WhisperRecogniser:
         name = str(run.settings.backbone)
         network, tokenizer, _ = pretrained.load(name, config_values(name))
         untuned = self._of(network.to(run.device), tokenizer, self.description | {"pads": True}, self.settings)
-        if not any(map(str.isdigit, run.facts["alphabet"])):
-            vocabulary = tokenizer.get_vocab(with_added_tokens=False)
-            untuned.banned = [number for token, number in vocabulary.items() if re.search("[0-9]", token)]
+        untuned.banned = _unwanted(tokenizer, has_digits=any(map(str.isdigit, run.facts["alphabet"])))
         return untuned
 
     def affordable_untuned(self, seconds: Sequence[float]) -> int:
@@ -131,6 +131,14 @@ class WhisperRecogniser:
 
     def _decoded(self, tokens: Tensor) -> list[str]:
         return [normalised(text, self.settings.verbatim) for text in self.tokenizer.decode_batch(tokens.tolist())]
+
+
+def _unwanted(tokenizer: Any, *, has_digits: bool) -> Banned:
+    """Like Whisper's own decoding, begin with a word. Denied a numeral, the model would else often say nothing."""
+    vocabulary = tokenizer.get_vocab(with_added_tokens=False)
+    numerals = [number for token, number in vocabulary.items() if not has_digits and re.search("[0-9]", token)]
+    marks = [number for token, number in vocabulary.items() if not token.strip(_SPACE + string.punctuation)]
+    return Banned(numerals, at_first=[*marks, tokenizer.token_to_id(END)])
 
 
 def _front_end(model: Whisper) -> LogMel:

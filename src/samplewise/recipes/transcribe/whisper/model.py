@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,16 @@ DYNAMIC_RANGE = 2.0
 _SILENCE = -1.5
 _FEWEST_TO_CAST_FOR = 128
 """For fewer tokens, a CPU takes longer to round the output layer to 16 bits than it then saves."""
+
+
+class Banned(NamedTuple):
+    """Tokens that decoding never chooses."""
+
+    anywhere: Sequence[int] = ()
+    at_first: Sequence[int] = ()
+
+
+NONE_BANNED = Banned()
 
 
 class Whisper(nn.Module):
@@ -54,7 +64,7 @@ class Whisper(nn.Module):
         nats = F.cross_entropy(logits, targets[scored], reduction="sum")
         return nats, None if self.training else self._greedy(heard, real, self.room(lengths))
 
-    def transcribe(self, features: Tensor, lengths: Tensor, banned: Sequence[int] = ()) -> Tensor:
+    def transcribe(self, features: Tensor, lengths: Tensor, banned: Banned = NONE_BANNED) -> Tensor:
         """Return the likeliest token at each step, as [batch, steps], padded with the end."""
         return self._greedy(*self.encode(features, lengths), self.room(lengths), banned)
 
@@ -100,13 +110,13 @@ class Whisper(nn.Module):
         with torch.autocast("cpu", enabled=False) if is_cast_wasted else nullcontext():
             return F.linear(hidden, self.network.proj_out.weight[: self.end + 1])
 
-    def _greedy(self, heard: Tensor, real: Tensor, room: Tensor, banned: Sequence[int] = ()) -> Tensor:
+    def _greedy(self, heard: Tensor, real: Tensor, room: Tensor, banned: Banned = NONE_BANNED) -> Tensor:
         transformers = require("transformers", extra="huggingface")
         cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
         tokens, said, is_over = self._prompts(heard), list[Tensor](), room == 0
         while not is_over.all():
             logits = self._logits(self._decode(tokens, heard, real, cache)[:, -1])
-            logits[:, list(banned)] = -torch.inf
+            logits[:, [*banned.anywhere, *(() if said else banned.at_first)]] = -torch.inf
             said.append(logits.argmax(1).masked_fill(is_over, self.end))
             tokens, is_over = said[-1][:, None], (said[-1] == self.end) | (room <= len(said))
         return torch.stack(said, dim=1)
