@@ -29,6 +29,8 @@ RECIPES = {
     "video": ["forecast", "video", "group-activity"],
 }
 EXTRA_OF = {recipe: extra for extra, recipes in RECIPES.items() for recipe in recipes}
+# An export holds a copy of these files, so they cannot call `require`. Their recipes do.
+EXTRA_OF_COPIED = {ROOT / "src/samplewise/recipes/lyrics/features.py": "text"}
 
 
 @functools.cache
@@ -74,7 +76,7 @@ def test_every_import_is_a_dependency_or_names_an_extra_that_holds_it():
         for module, extra in imports_in(path):
             top = module.partition(".")[0]
             if top not in ("samplewise", *sys.stdlib_module_names):
-                listed = EXTRAS[extra] if extra else PROJECT["dependencies"]
+                listed = EXTRAS[extra] if extra else PROJECT["dependencies"] + EXTRAS.get(EXTRA_OF_COPIED.get(path), [])
                 assert packages_by_module()[top] & named_in(listed), f"{path} imports {module}"
 
 

@@ -276,7 +276,7 @@ def test_transformer(unit):
 
 
 def test_lyrics():
-    model, lines = Exported("lyrics", steps=40), [*filter(None, lyrics.song(34).splitlines())]
+    model, lines = Exported("lyrics", steps=120), [*filter(None, lyrics.song(34).splitlines())]
     assert "samplewise" not in Path("public/features.py").read_text(encoding="utf-8")
     features = runpy.run_path("public/features.py")
     [logits] = model(

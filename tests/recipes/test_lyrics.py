@@ -138,7 +138,7 @@ def test_text_as_people_save_it_gives_the_same_bits(book, brief, tmp_path):
 
 def test_eval_counts_the_breaks_that_predict_writes(book, trained, tmp_path):
     book = shutil.copytree(book, tmp_path / "book")
-    for seed, slip in {35: ("\n\n", "\n", 2), 36: ("\n", "\n\n", 1)}.items():
+    for seed, slip in {35: ("\n\n", "\n", 3), 36: ("\n", "\n\n", 1)}.items():
         (book / "test" / f"{seed}.txt").write_text(song(seed).replace(*slip), encoding="utf-8")
     cli("predict", trained, book / "test", "--out", tmp_path / "out")
     result = scores(trained, "--data", book, "--subset", "genre")
@@ -199,7 +199,10 @@ def test_bad_data_and_settings(book, brief, tmp_path):
 
 
 @pytest.mark.usefixtures("brief")  # so that imports do not count
-def test_ten_times_the_songs_cost_little_more_than_their_text(tmp_path):
+def test_ten_times_the_songs_cost_little_more_than_their_text_once_the_cache_is_full(tmp_path, monkeypatch):
+    monkeypatch.setattr("samplewise.recipes.lyrics.examples._KEPT_BYTES", 20_000)
+    monkeypatch.setattr("samplewise.recipes.lyrics.outputs.draw", lambda *_: None)  # its peak would hide the songs'
+
     def peak(count):
         data = write_songs(tmp_path / f"data{count}", range(count))
         gc.collect()
@@ -210,6 +213,7 @@ def test_ten_times_the_songs_cost_little_more_than_their_text(tmp_path):
         finally:
             tracemalloc.stop()
 
+    peak(30)  # pays for the imports
     # A song's matrices and features would take fifteen times its text.
     heap, text = -np.subtract(peak(60), peak(600))
     assert heap < 3 * text

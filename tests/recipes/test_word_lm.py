@@ -158,7 +158,8 @@ def test_preparing_ten_times_the_text_costs_only_the_arrays(tmp_path):
         finally:
             tracemalloc.stop()
 
-    assert overhead(8000) < overhead(800) + 50_000
+    # The smaller text already fills the buffers of fixed size: the encoding's sample, and two pieces of tokens.
+    assert overhead(15_000) < overhead(1500) + 50_000
 
 
 def test_the_penn_treebank_has_its_published_counts():

@@ -100,7 +100,7 @@ def _encoding(sample: bytes, named: str | None) -> str:
     if telling is None:
         return named or "UTF-8"
     ranking = chardet.detect_all(telling, ignore_threshold=True, include_encodings=_ENCODINGS, no_match_encoding=None)
-    best, western = ranking[0], next((each["confidence"] for each in ranking if each["encoding"] == _WESTERN), 0)
+    best, western = ranking[0], next((each["confidence"] for each in ranking if each["encoding"] == _WESTERN), -1)
     if (found := best["encoding"] or "").upper().startswith("UTF"):
         return found
     return named or (_WESTERN if best["confidence"] < western + _TIE else "UTF-8")

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from samplewise.errors import require
 from samplewise.formats.rasters import gdal
 from samplewise.formats.rasters.grid import Grid
 
@@ -35,9 +36,7 @@ def _placing_tags(path: Path) -> tuple[Any, ...] | None:
     if gdal.has_side_file(path):
         return None
     with suppress(Exception), warnings.catch_warnings(action="error"), path.open("rb") as file:
-        from PIL.TiffImagePlugin import ImageFileDirectory_v2
-
-        tags = ImageFileDirectory_v2(file.read(8))
+        tags = require("PIL.TiffImagePlugin", extra="video").ImageFileDirectory_v2(file.read(8))
         file.seek(tags.next)
         tags.load(file)
         if _KEYS in tags and (_MATRIX in tags or (_SCALE in tags and _TIE_POINTS in tags)):

@@ -23,7 +23,7 @@ _PRESETS: dict[str | None, dict[str, Any]] = {
         "batch": 32,
         "optimizer": "muon",
         "decay": "linear",
-        "schedule": "40000 steps",
+        "schedule": "30000 steps",
         "max_grad_norm": 50.0,
         "focal_gamma": 0.0,
     },

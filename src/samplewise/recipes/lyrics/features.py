@@ -1,6 +1,6 @@
 """What the network sees of a song: how alike each pair of lines is, and a few facts about each line.
 
-An export holds a copy of this file, so it imports nothing of samplewise.
+An export holds a copy of this file, so it imports nothing from its own package.
 """
 
 import unicodedata
