@@ -14,28 +14,13 @@ from samplewise.recipes._shared.intervals import known
 from samplewise.recipes._shared.speech.baseline import baseline_accuracies
 from samplewise.recipes._shared.speech.batches import Batch, Frames, Utterances
 from samplewise.recipes._shared.speech.deployment import export_speech
-from samplewise.recipes._shared.speech.layers import Dense, Normalise, Recurrent, frame_bounds, loss_and_accuracy
-from samplewise.recipes._shared.speech.parts import Speakers, scored_groups, scored_part, training_parts
-from samplewise.recipes._shared.speech.predictions import Inputs, OutputOptions, state_scores
-from samplewise.recipes._shared.speech.settings import CorpusSettings
+from samplewise.recipes._shared.speech.layers import frame_bounds, loss_and_accuracy
+from samplewise.recipes._shared.speech.parts import scored_groups, scored_part, training_parts
+from samplewise.recipes._shared.speech.predictions import Inputs, state_scores
 from samplewise.recipes.acoustic.model import AcousticModel
 from samplewise.recipes.acoustic.settings import Facts, PredictOptions, Settings
 
-__all__ = [
-    "CorpusSettings",
-    "Dense",
-    "Facts",
-    "Normalise",
-    "OutputOptions",
-    "PredictOptions",
-    "Recurrent",
-    "Settings",
-    "Speakers",
-    "evaluate",
-    "export",
-    "predict",
-    "train",
-]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 NEWBOB_PATIENCE = 3
 

@@ -12,25 +12,18 @@ from torch import Tensor
 
 import samplewise as sw
 from samplewise.errors import require, warn
-from samplewise.formats.bad_items import BadItems
 from samplewise.formats.nanopore import layout
-from samplewise.formats.nanopore.bam import writing_bam
 from samplewise.formats.nanopore.bonito import Chunks
-from samplewise.formats.nanopore.chemistry import UNKNOWN, Chemistry, chemistry_of
-from samplewise.formats.nanopore.mapped import MappedRead
 from samplewise.formats.nanopore.model_json import read_model_json
-from samplewise.formats.nanopore.sequences import FASTA_SUFFIXES, read_fasta, record, spell
+from samplewise.formats.nanopore.sequences import spell
 from samplewise.formats.nanopore.signals import SUFFIXES, Read, check_readable, read_signals
-from samplewise.formats.paths import expand, files_under
-from samplewise.formats.summary import note, say_read
-from samplewise.recipes._shared.baselines import if_possible
-from samplewise.recipes._shared.learners import build_learner
+from samplewise.formats.paths import expand
+from samplewise.formats.summary import say_read
 from samplewise.recipes.basecaller import crf, ctc
-from samplewise.recipes.basecaller.calling import Call, Caller
+from samplewise.recipes.basecaller.calling import Caller
 from samplewise.recipes.basecaller.decoding import greedy
 from samplewise.recipes.basecaller.learners import build_learners
 from samplewise.recipes.basecaller.model import Network, build_model
-from samplewise.recipes.basecaller.muon import Muon
 from samplewise.recipes.basecaller.parts import (
     chemistries_in,
     chemistries_of,
@@ -54,39 +47,12 @@ from samplewise.recipes.basecaller.reads import (
     open_writer,
     scored_reads,
 )
-from samplewise.recipes.basecaller.scoring import Identities, edit_distance, identity
-from samplewise.recipes.basecaller.settings import SIMULATED, Facts, PredictOptions, Settings
-from samplewise.recipes.basecaller.simulator import Mixture, Simulator
-from samplewise.recipes.basecaller.windows import Batch, Pad, frames_needed, windows_of
+from samplewise.recipes.basecaller.scoring import Identities, edit_distance
+from samplewise.recipes.basecaller.settings import Facts, PredictOptions, Settings
+from samplewise.recipes.basecaller.simulator import Mixture
+from samplewise.recipes.basecaller.windows import Batch, Pad, windows_of
 
-__all__ = [
-    "FASTA_SUFFIXES",
-    "SIMULATED",
-    "UNKNOWN",
-    "BadItems",
-    "Call",
-    "Chemistry",
-    "Facts",
-    "MappedRead",
-    "Muon",
-    "PredictOptions",
-    "Settings",
-    "Simulator",
-    "build_learner",
-    "chemistry_of",
-    "evaluate",
-    "export",
-    "files_under",
-    "frames_needed",
-    "identity",
-    "if_possible",
-    "note",
-    "predict",
-    "read_fasta",
-    "record",
-    "train",
-    "writing_bam",
-]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 
 _NO_VALIDATION = "none, since the chunks' reads are unknown; put Bonito's summary.tsv beside them, or give --validation"

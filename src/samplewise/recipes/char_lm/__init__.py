@@ -6,11 +6,10 @@ import samplewise as sw
 from samplewise.recipes._shared.text import prediction, training
 from samplewise.recipes._shared.text.model import LanguageModel
 from samplewise.recipes._shared.text.parts import training_text
-from samplewise.recipes._shared.text.settings import TextSettings
 from samplewise.recipes._shared.text.units import CHARACTERS
 from samplewise.recipes.char_lm.settings import Facts, PredictOptions, Settings
 
-__all__ = ["Facts", "PredictOptions", "Settings", "TextSettings", "evaluate", "export", "predict", "train"]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 
 def train(run: sw.Run[Settings]) -> None:

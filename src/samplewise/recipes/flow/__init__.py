@@ -14,12 +14,12 @@ from samplewise.errors import suggest
 from samplewise.formats import units
 from samplewise.formats.arrays import in_blocks, mapped_rows
 from samplewise.formats.summary import counted, listed, note, say_read
-from samplewise.formats.tables import Decimal, Table, read_table
+from samplewise.formats.tables import Table, read_table
 from samplewise.formats.tables.cells import cell_in
 from samplewise.formats.tables.predictions import Given, write_predictions
 from samplewise.formats.tables.writing import check_table_name, write_table
 from samplewise.recipes._shared.baselines import Scores, fitted_to_training, strongest
-from samplewise.recipes._shared.learners import LearnerSettings, build_learner
+from samplewise.recipes._shared.learners import build_learner
 from samplewise.recipes._shared.settings import AUTO
 from samplewise.recipes._shared.splits import (
     Pool,
@@ -34,17 +34,7 @@ from samplewise.recipes.flow.model import Flow, PortableFlow
 from samplewise.recipes.flow.settings import Facts, PredictOptions, Settings
 from samplewise.runs.migrations import splits as earlier
 
-__all__ = [
-    "Decimal",
-    "Facts",
-    "LearnerSettings",
-    "PredictOptions",
-    "Settings",
-    "evaluate",
-    "export",
-    "predict",
-    "train",
-]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 EVALUATION_BATCH = 4096
 EPOCHS, FEWEST_STEPS, MOST_STEPS = 50, 1000, 20_000

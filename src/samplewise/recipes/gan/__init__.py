@@ -20,7 +20,7 @@ from samplewise.recipes._shared.images import (
     trained_images,
     training_parts,
 )
-from samplewise.recipes._shared.learners import RATES, LearnerSettings, OptimizerName, build_learner
+from samplewise.recipes._shared.learners import RATES, build_learner
 from samplewise.recipes._shared.pixel_models import gaussian_samples
 from samplewise.recipes._shared.settings import AUTO
 from samplewise.recipes.gan import model as networks
@@ -29,17 +29,7 @@ from samplewise.recipes.gan.model import Gan
 from samplewise.recipes.gan.samples import Judge, draw, grid
 from samplewise.recipes.gan.settings import GRID_SAMPLES, Facts, PredictOptions, Settings
 
-__all__ = [
-    "Facts",
-    "LearnerSettings",
-    "OptimizerName",
-    "PredictOptions",
-    "Settings",
-    "evaluate",
-    "export",
-    "predict",
-    "train",
-]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 DEFAULT_LENGTH = "5000 steps"
 DEFAULT_RATES = RATES | {"adam": 5e-4, "adamw": 5e-4, "fsadagrad": 1e-4, "cntk-adam": 5e-4}

@@ -23,7 +23,7 @@ from samplewise.formats.tables.writing import check_table_name
 from samplewise.recipes._shared.baselines import Scores, fitted_to_training, strongest
 from samplewise.recipes._shared.confusion import ConfusionAtEnd, draw_confusion
 from samplewise.recipes._shared.dropout import with_fast_dropout
-from samplewise.recipes._shared.image_backbone import BackboneSettings, ImageBackbone, build_learners, load_pretrained
+from samplewise.recipes._shared.image_backbone import build_learners, load_pretrained
 from samplewise.recipes._shared.images import (
     EVALUATION_BATCH,
     Fetched,
@@ -40,17 +40,7 @@ from samplewise.recipes.image.model import Classifier, PretrainedClassifier
 from samplewise.recipes.image.settings import Facts, PredictOptions, Settings
 from samplewise.recipes.image.usage import instructions
 
-__all__ = [
-    "BackboneSettings",
-    "Facts",
-    "ImageBackbone",
-    "PredictOptions",
-    "Settings",
-    "evaluate",
-    "export",
-    "predict",
-    "train",
-]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 _BACKBONE_BATCH = 16
 _SAMPLED_IMAGES, _SAMPLED_VALUES = 10_000, 1 << 23

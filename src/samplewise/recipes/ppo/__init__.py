@@ -14,15 +14,12 @@ from torch.nn import functional as F
 
 import samplewise as sw
 from samplewise.compat import cntk
-from samplewise.errors import require
 from samplewise.formats import paths
-from samplewise.formats.arrays import read_npy
-from samplewise.formats.bad_items import BadItems
 from samplewise.formats.summary import say_read
 from samplewise.formats.tables.writing import write_table
 from samplewise.recipes._shared.learners import build_learner
 from samplewise.recipes.ppo.deployment import Policy
-from samplewise.recipes.ppo.environment import Environment, Transition, open_environment
+from samplewise.recipes.ppo.environment import open_environment
 from samplewise.recipes.ppo.model import Agent, build_model
 from samplewise.recipes.ppo.playing import (
     TEST_SEED,
@@ -37,20 +34,7 @@ from samplewise.recipes.ppo.playing import (
 from samplewise.recipes.ppo.rollouts import Players, Rollout
 from samplewise.recipes.ppo.settings import Facts, PredictOptions, Settings
 
-__all__ = [
-    "BadItems",
-    "Environment",
-    "Facts",
-    "PredictOptions",
-    "Settings",
-    "Transition",
-    "evaluate",
-    "export",
-    "predict",
-    "read_npy",
-    "require",
-    "train",
-]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 
 _ORIGINAL_MOMENTA = {

@@ -17,40 +17,22 @@ from samplewise.formats.tables.predictions import write_predictions
 from samplewise.formats.tables.writing import names_a_table
 from samplewise.recipes._shared.dropout import with_fast_dropout
 from samplewise.recipes._shared.intervals import bounds, known
-from samplewise.recipes._shared.learners import LearnerSettings, build_learner
+from samplewise.recipes._shared.learners import build_learner
 from samplewise.recipes._shared.speech.baseline import baseline_accuracies
 from samplewise.recipes._shared.speech.batches import UNKNOWN, Batch, Utterances
 from samplewise.recipes._shared.speech.deployment import export_speech
 from samplewise.recipes._shared.speech.layers import (
-    Dense,
-    Normalise,
-    Recurrent,
     frame_bounds,
     loss_and_accuracy,
     pool_statistics,
 )
 from samplewise.recipes._shared.speech.parts import scored_groups, scored_part, training_parts
-from samplewise.recipes._shared.speech.predictions import Inputs, OutputOptions, state_scores
-from samplewise.recipes._shared.speech.settings import CorpusSettings
+from samplewise.recipes._shared.speech.predictions import Inputs, state_scores
 from samplewise.recipes.speech_speaker.model import JointModel
 from samplewise.recipes.speech_speaker.settings import Facts, PredictOptions, Settings
 from samplewise.recipes.speech_speaker.verification import Trials
 
-__all__ = [
-    "CorpusSettings",
-    "Dense",
-    "Facts",
-    "LearnerSettings",
-    "Normalise",
-    "OutputOptions",
-    "PredictOptions",
-    "Recurrent",
-    "Settings",
-    "evaluate",
-    "export",
-    "predict",
-    "train",
-]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 MOST_TRIAL_UTTERANCES = 3000
 """The equal error rate compares all pairs of at most this many utterances."""

@@ -8,20 +8,16 @@ import torch
 from torch import nn
 
 import samplewise as sw
-from samplewise.formats.bad_items import BadItems
-from samplewise.formats.packed import plain_suffix
-from samplewise.formats.speech import audio, transcripts
+from samplewise.formats.speech import audio
 from samplewise.formats.speech.audio import describe_audio
 from samplewise.formats.speech.transcripts import Spoken
 from samplewise.formats.summary import counted, say_read
-from samplewise.formats.tables import rows, writing
+from samplewise.formats.tables import writing
 from samplewise.formats.tables.predictions import write_predictions
-from samplewise.recipes._shared.baselines import Scores, fitted_to_training, strongest
+from samplewise.recipes._shared.baselines import fitted_to_training, strongest
 from samplewise.recipes._shared.dropout import with_fast_dropout
 from samplewise.recipes._shared.learners import build_learner, decay_groups
 from samplewise.recipes.transcribe import recognisers
-from samplewise.recipes.transcribe.baseline import nearest_transcripts
-from samplewise.recipes.transcribe.decoding import Decoder
 from samplewise.recipes.transcribe.examples import Example, Examples
 from samplewise.recipes.transcribe.parts import Parts
 from samplewise.recipes.transcribe.recognisers import Recogniser
@@ -38,23 +34,7 @@ from samplewise.recipes.transcribe.settings import Facts, PredictOptions, Settin
 from samplewise.recipes.transcribe.text import character_errors, letters_of, word_errors
 from samplewise.recipes.transcribe.transcriber import Transcriber
 
-__all__ = [
-    "BadItems",
-    "Decoder",
-    "Facts",
-    "PredictOptions",
-    "Scores",
-    "Settings",
-    "Transcriber",
-    "evaluate",
-    "export",
-    "nearest_transcripts",
-    "plain_suffix",
-    "predict",
-    "rows",
-    "train",
-    "transcripts",
-]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 
 def objective_for(recogniser: Recogniser) -> Callable[[nn.Module, Example], dict[str, Any]]:

@@ -13,13 +13,13 @@ from samplewise.formats.tables.predictions import files_to_predict, write_predic
 from samplewise.formats.tables.writing import check_table_name
 from samplewise.formats.video.video_lists import Video, listed_videos
 from samplewise.formats.video.video_sets import classes_of
-from samplewise.formats.video.videos import SUFFIXES, Undecodable
+from samplewise.formats.video.videos import SUFFIXES
 from samplewise.recipes._shared import learners
 from samplewise.recipes._shared.baselines import if_possible
 from samplewise.recipes._shared.confusion import ConfusionAtEnd, draw_confusion
 from samplewise.recipes._shared.intervals import with_bounds
 from samplewise.recipes.video.baseline import regression_accuracy
-from samplewise.recipes.video.clips import Clips, open_cache, spaced_clips
+from samplewise.recipes.video.clips import Clips
 from samplewise.recipes.video.model import Classifier, build_model, colour_channels
 from samplewise.recipes.video.parts import divide, read_parts, say_what_was_read, scored_videos, trained_videos
 from samplewise.recipes.video.scoring import (
@@ -30,19 +30,7 @@ from samplewise.recipes.video.scoring import (
 )
 from samplewise.recipes.video.settings import Facts, PredictOptions, Settings
 
-__all__ = [
-    "BadItems",
-    "Facts",
-    "PredictOptions",
-    "Settings",
-    "Undecodable",
-    "evaluate",
-    "export",
-    "open_cache",
-    "predict",
-    "spaced_clips",
-    "train",
-]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 
 def objective(model: Classifier, batch: tuple[Tensor, Tensor, Tensor]) -> dict[str, Tensor]:

@@ -13,11 +13,10 @@ from samplewise.recipes._shared.text import prediction, training
 from samplewise.recipes._shared.text.model import LanguageModel
 from samplewise.recipes._shared.text.parts import frequencies, training_text, vocabulary_of
 from samplewise.recipes._shared.text.sampled_softmax import SampledSoftmax
-from samplewise.recipes._shared.text.settings import TextSettings
 from samplewise.recipes._shared.text.units import WORDS
 from samplewise.recipes.word_lm.settings import Facts, PredictOptions, Settings
 
-__all__ = ["Facts", "PredictOptions", "Settings", "TextSettings", "evaluate", "export", "predict", "train"]
+__all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 
 def train(run: sw.Run[Settings]) -> None:
