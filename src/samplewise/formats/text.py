@@ -103,7 +103,9 @@ def _encoding(sample: bytes, named: str | None) -> str:
     best, western = ranking[0], next((each["confidence"] for each in ranking if each["encoding"] == _WESTERN), -1)
     if (found := best["encoding"] or "").upper().startswith("UTF"):
         return found
-    return named or (_WESTERN if not found or best["confidence"] < western + _TIE else "UTF-8")
+    # chardet has no guess for binary data, nor for a line that is too short, such as a lone euro sign.
+    is_western = best["confidence"] < western + _TIE if found else b"\0" not in sample
+    return named or (_WESTERN if is_western else "UTF-8")
 
 
 def _mostly_ends_in_cr(text: str) -> bool:
