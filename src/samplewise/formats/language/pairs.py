@@ -61,10 +61,8 @@ class Table(Holder):
     def pairs(self, bad: BadItems) -> Iterator[Pair]:
         table = rows.open_table(self.file, names=[name for names in _names(self.columns) for name in names], prose=True)
         header, is_empty = self._header(table), True
-        places, names = (
-            [header.columns[side] for side in _SIDES],
-            [name for name, _ in named_cells(header.row.cells, [])],
-        )
+        places = [header.columns[side] for side in _SIDES]
+        names = [name for name, _ in named_cells(header.row.cells, [])]
         for line, cells in table:
             if line <= header.row.line or (cells == header.row.cells and not table.has_names):
                 continue
@@ -106,9 +104,9 @@ def _fault(cells: list[str], places: list[int], width: int, delimiter: str) -> s
     if any(cells[width:]):
         cure = "remove the extra tabs" if delimiter == "\t" else "quote the cells that hold the delimiter"
         return f"it has {len(cells)} columns; {cure}, or if all rows have them, choose two, as in --source 1 --target 2"
-    for place in places:
+    for side, place in zip(_SIDES, places, strict=True):
         if place >= len(cells) or not cells[place]:
-            return f"the {_SIDES[places.index(place)]}, column {place + 1}, is empty; fill it, or remove the row"
+            return f"the {side}, column {place + 1}, is empty; fill it, or remove the row"
     return None
 
 

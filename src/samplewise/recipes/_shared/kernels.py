@@ -48,3 +48,9 @@ def row_argmax(values: Tensor) -> Tensor:
     if not is_eager_on_cpu(values):
         return values.argmax(1)
     return torch.from_numpy(values.detach().to(wide_type(values.dtype)).numpy().argmax(1))
+
+
+def row_max(values: Tensor) -> tuple[Tensor, Tensor]:
+    """`values.max(1)`, through `row_argmax`."""
+    places = row_argmax(values)
+    return values.gather(1, places[:, None])[:, 0], places

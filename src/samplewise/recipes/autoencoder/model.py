@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from samplewise.recipes._shared.kernels import is_eager_on_cpu, mostly_unfinished, row_argmax, with_round_rows
+from samplewise.recipes._shared.kernels import is_eager_on_cpu, mostly_unfinished, row_max, with_round_rows
 from samplewise.recipes._shared.recurrence import GRU
 from samplewise.recipes._shared.sentences.rows import END, PAD, START
 from samplewise.recipes._shared.softmax import output_choice
@@ -45,11 +45,11 @@ class BandedSoftmax(nn.Module):
         common, *rare = table.split(self.sizes)
         first = _logits(states, self.first_level(common))
         first[:, PAD] = first[:, START] = -math.inf
-        scores, best = _maxima(first[:, : len(common)])
+        scores, best = row_max(first[:, : len(common)])
         for band, (words, start) in enumerate(zip(rare, self.edges[1:], strict=False)):
             rows = (first[:, len(common) + band] > scores).nonzero()[:, 0]
             if len(rows):
-                within, places = _maxima(_logits(states[rows], words).log_softmax(1))
+                within, places = row_max(_logits(states[rows], words).log_softmax(1))
                 rivals = first[rows, len(common) + band] + within
                 best[rows] = torch.where(rivals > scores[rows], start + places, best[rows])
                 scores[rows] = scores[rows].maximum(rivals)
@@ -61,11 +61,6 @@ class BandedSoftmax(nn.Module):
 
 def _logits(states: Tensor, table: Tensor) -> Tensor:
     return F.linear(with_round_rows(states), table)[: len(states)].to(table.dtype)
-
-
-def _maxima(values: Tensor) -> tuple[Tensor, Tensor]:
-    places = row_argmax(values)
-    return values.gather(1, places[:, None])[:, 0], places
 
 
 class Autoencoder(nn.Module):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samplewise.recipes._shared.kernels import mostly_unfinished, row_argmax
+from samplewise.recipes._shared.kernels import mostly_unfinished, row_max
 from samplewise.recipes._shared.sentences.rows import END, PAD, START
 from samplewise.recipes.transformer.attention import Past, over_source
 from samplewise.recipes.transformer.model import Transformer
@@ -88,7 +88,8 @@ def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return scores.topk(min(count, scores.shape[1]))
     values, places = [], []
     for _ in range(count):
-        places.append(row_argmax(scores)[:, None])
-        values.append(scores.gather(1, places[-1]))
-        scores.scatter_(1, places[-1], -math.inf)
-    return torch.cat(values, 1), torch.cat(places, 1)
+        value, place = row_max(scores)
+        scores.scatter_(1, place[:, None], -math.inf)
+        values.append(value)
+        places.append(place)
+    return torch.stack(values, 1), torch.stack(places, 1)
