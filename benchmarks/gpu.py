@@ -7,22 +7,22 @@ import argparse
 import contextlib
 import io
 import multiprocessing
-import statistics
 import sys
 import tempfile
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
-from itertools import pairwise
+from itertools import product
+from pathlib import Path
 
 import torch
 from torch import nn
 
 import samplewise as sw
-from benchmarks.contenders import now
 from benchmarks.gpu_jobs import JOBS
+from benchmarks.stopwatch import Stopwatch, Timed
 
-WARM_ROUNDS, ROUNDS = 2, 3
+ROUNDS = 3
 
 
 def micro_batches(job, count):
@@ -120,7 +120,7 @@ def hugging_face(job, device, updates, tick):
         ).train()
 
 
-def expert(job, device, updates, tick, captures=False):
+def expert(job, device, updates, tick, captures=False, mode=None):
     """Compiled and fused, with data of one length on the GPU. The limit `captures` the whole update as one graph."""
     torch.backends.cudnn.benchmark, on_gpu = True, device.type == "cuda"
     model, data = job.build().to(device).train(), [part.to(device) for part in job.data]
@@ -129,11 +129,15 @@ def expert(job, device, updates, tick, captures=False):
         data[0] = data[0].contiguous(memory_format=torch.channels_last)
     optimizer, losses = (
         job.optimizer(model, fused=True, capturable=on_gpu),
-        torch.compile(job.losses, disable=not on_gpu),
+        torch.compile(job.losses, mode=mode, disable=not on_gpu),
     )
+    # A gradient that came from the compiler's own graph is overwritten by its next replay.
+    if keeps_gradients := mode and job.micro_batch < job.batch:
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.grad = torch.zeros_like(parameter)
 
     def update():
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=not keeps_gradients)
         for rows in torch.randint(len(data[0]), (job.batch,), device=device).split(job.micro_batch):
             with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
                 loss = losses(model, [part[rows] for part in data]).mean()
@@ -142,6 +146,7 @@ def expert(job, device, updates, tick, captures=False):
         optimizer.step()
 
     if captures and on_gpu:
+        torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             for _ in range(3):
                 update()
@@ -173,47 +178,50 @@ CONTENDERS = {
     "defaults": ours,
     "deterministic": partial(ours, deterministic=True),
     "expert": expert,
+    "reduce-overhead": partial(expert, mode="reduce-overhead"),
     "limit": partial(expert, captures=True),
     "max": partial(ours, compile="max"),
 }
 
 
-def measure(name, contender, toy):
-    device, job, marks = torch.device("cpu" if toy else "cuda"), JOBS[name](toy), []
-    job.steps = 1 if toy else job.steps
-
-    def tick(updates):
-        if updates % job.steps == 0:
-            marks.append(now())
-
+def measure(name, contender, options):
+    device, job = torch.device("cpu" if options.toy else "cuda"), JOBS[name](options.toy)
+    job.steps, profile = (
+        1 if options.toy else job.steps,
+        options.profile and options.profile / f"{name}-{contender}.txt",
+    )
     with (
         contextlib.redirect_stderr(io.StringIO()),
         contextlib.redirect_stdout(io.StringIO()),
         warnings.catch_warnings(action="ignore"),
     ):
         warnings.filterwarnings("error", ".*without CUDA graphs")  # or "max" would time something else
-        CONTENDERS[contender](job, device, job.steps * (WARM_ROUNDS + ROUNDS), tick)
-    seconds = statistics.median(end - start for start, end in pairwise(marks[WARM_ROUNDS - 1 :]))
-    return f"{1000 * seconds / job.steps:.3g} ms" + (
-        "" if toy else f", {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
-    )
+        try:
+            stopwatch = Stopwatch(job.steps, 1 if options.toy else job.warm_rounds, ROUNDS, profile)
+            CONTENDERS[contender](job, device, job.steps * (job.warm_rounds + ROUNDS + 3), stopwatch)
+        except Timed as timed:
+            return f"{1000 * timed.seconds:.4g} ms, {timed.megabytes / 1000:.2f} GB"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", default=[*JOBS], choices=JOBS)
     parser.add_argument("--contenders", nargs="+", default=[*CONTENDERS], choices=CONTENDERS)
+    parser.add_argument("--at-once", type=int, default=1, help="how many warm up side by side, if the memory allows")
+    parser.add_argument("--profile", type=Path, help="a folder for each one's kernels and Python calls")
     parser.add_argument("--toy", action="store_true", help="tiny models on the CPU, to try the script")
     options, context = parser.parse_args(), multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "samplewise.engine.trainer", "benchmarks.gpu_jobs"])
-    failures = 0
-    for name in options.jobs:
-        for contender in options.contenders:
-            with ProcessPoolExecutor(1, mp_context=context) as pool:
-                future = pool.submit(measure, name, contender, options.toy)
+    pairs, failures = [*product(options.jobs, options.contenders)], 0
+    for start in range(0, len(pairs), options.at_once):
+        with ProcessPoolExecutor(options.at_once, mp_context=context, max_tasks_per_child=1) as pool:
+            futures = {pool.submit(measure, *pair, options): pair for pair in pairs[start : start + options.at_once]}
+            for future in as_completed(futures):
                 result = f"failed: {error!r:.200}" if (error := future.exception()) else future.result()
-            print(f"| {name} | {contender} | {result} |", flush=True)
-            failures += error is not None
+                print("|", " | ".join([*futures[future], result]), "|", flush=True)
+                if error is not None:
+                    failures += 1
+                    print(error.__cause__, file=sys.stderr)
     return failures
 
 

@@ -22,6 +22,11 @@ class Job:
     has_pictures: bool = False
     is_padded: bool = False
 
+    @property
+    def warm_rounds(self):
+        """Each shape is met a few times before it is captured."""
+        return 8 if self.is_padded else 2
+
     def optimizer(self, model, **options):
         trained = [each for each in model.parameters() if each.requires_grad]
         if self.has_pictures:
@@ -59,7 +64,7 @@ def gpt2(toy):
     sizes = {"vocab_size": 99, "n_layer": 1, "n_embd": 12} if toy else {"vocab_size": 50304}
     config = transformers.GPT2Config(embd_pdrop=0.0, attn_pdrop=0.0, resid_pdrop=0.0, **sizes)
     return Job(
-        lambda: transformers.GPT2LMHeadModel(config), next_token, text(4 if toy else 1024, config.vocab_size), 32, 8, 8
+        lambda: transformers.GPT2LMHeadModel(config), next_token, text(4 if toy else 1024, config.vocab_size), 32, 8, 4
     )
 
 
@@ -79,7 +84,7 @@ def lora(toy):
         adapters = peft.LoraConfig(r=16, lora_dropout=0.05, target_modules=["q_proj", "v_proj"])
         return peft.get_peft_model(transformers.LlamaForCausalLM(config), adapters)
 
-    return Job(build, next_token, text(4 if toy else 256, words), 16, 8, 16)
+    return Job(build, next_token, text(4 if toy else 256, words), 16, 8, 4)
 
 
 def bert(toy):
@@ -91,14 +96,15 @@ def bert(toy):
     is_token = torch.arange(256) < lengths
     data = torch.randint(1, config.vocab_size, is_token.shape) * is_token, torch.randint(2, (4096,))
     return Job(
-        lambda: transformers.BertForSequenceClassification(config), sentence_class, data, 32, 32, 32, is_padded=True
+        lambda: transformers.BertForSequenceClassification(config), sentence_class, data, 32, 32, 24, is_padded=True
     )
 
 
 def resnet(toy, side, batch, steps, **layers):
     small = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]} if toy else {}
     config, side = transformers.ResNetConfig(num_labels=10, **layers | small), 8 if toy else side
-    data = torch.randint(256, (batch * steps, 3, side, side), dtype=torch.uint8), torch.randint(10, (batch * steps,))
+    count = batch if toy else batch * steps * 3
+    data = torch.randint(256, (count, 3, side, side), dtype=torch.uint8), torch.randint(10, (count,))
     return Job(
         lambda: transformers.ResNetForImageClassification(config), picture_class, data, batch, batch, steps, True
     )
@@ -108,8 +114,8 @@ JOBS = {
     "gpt2": gpt2,
     "lora": lora,
     "bert": bert,
-    "resnet50": lambda toy: resnet(toy, 224, 256, 16),
+    "resnet50": lambda toy: resnet(toy, 224, 256, 6),
     "resnet18": lambda toy: resnet(
-        toy, 32, 128, 200, layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
+        toy, 32, 128, 100, layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
     ),
 }

@@ -1,17 +1,19 @@
-"""The language recipes at their defaults, beside TRL: seconds per update, and peak memory. Each runs alone."""
+"""The language recipes at their defaults, beside TRL: seconds per update, and peak memory. Each is timed alone."""
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
-from itertools import pairwise
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import count
 from pathlib import Path
 
-from benchmarks.timing import peak_megabytes
+import torch
+
+from benchmarks.stopwatch import Stopwatch, Timed
 
 JOBS = {
     "sft": "LoRA on 8 chats",
@@ -28,10 +30,16 @@ WAYS = ("one", "fused", "flat", "padded", "default")
 
 Only the defaults use activation checkpointing.
 """
-OTHERS = ("trainer", "lightning")
-"""The Hugging Face Trainer and Lightning, at a row per pass with eager attention, on the jobs of `llm` that train."""
+OTHERS = ("trainer", "lightning", "eager", "compiled")
+"""The Hugging Face Trainer and Lightning, at a row per pass with eager attention, on the jobs of `llm` that train.
+
+For a GPU, also the recipe without CUDA graphs, and TRL's padded way under `torch.compile`.
+"""
 OURS = ("recipe", "script")
 """The command line, and a script with an ordinary padded collator."""
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_A_GPU = {"dpo": (5, 8), "grpo": (1, 5)}
+"""The updates in a round, and the rounds that warm up. The other jobs have 4 and 2."""
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 
 
@@ -61,33 +69,30 @@ def rows_of(job, options):
 
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
         tokens = tokenizer("\n\n".join(row["question"] for row in problems[:60])).input_ids
-        return [{"text": tokenizer.decode(tokens[start : start + 1023])} for start in (0, 1023)]
+        return [{"text": tokenizer.decode(tokens[start : start + 1023])} for start in (0, 1023)] * options.scale
     if job == "dpo":
-        answers = [turn("assistant", row["answer"]) for row in problems[:8]]
+        answers = [turn("assistant", row["answer"]) for row in problems]
         return [
             {"prompt": turn("user", problems[n]["question"]), "chosen": answers[n], "rejected": answers[n + 4]}
-            for n in range(4)
+            for n in range(4 * options.scale * (1 if DEVICE.type == "cpu" else 80))  # graphs must meet varying shapes
         ]
     worked = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in problems[-4:])
     system = turn("system", f"Solve the problem as in these examples.\n\n{worked}") * (job == "system")
     rows = [
         {"prompt": system + turn("user", row["question"]), "completion": turn("assistant", row["answer"])}
-        for row in problems[:8]
+        for row in problems[: 8 * options.scale]
     ]
-    return [{"prompt": row["prompt"]} for row in rows[:2]] if job in ("grpo", "sample") else rows
+    return [{"prompt": row["prompt"]} for row in rows[: 2 * options.scale]] if job in ("grpo", "sample") else rows
 
 
 def is_narrow(options):
-    import torch
-
     from samplewise.engine.update.precision import chosen_precision
 
-    return chosen_precision(options.precision, torch.device("cpu")) == "bf16"
+    return chosen_precision(options.precision, DEVICE) == "bf16"
 
 
 def parts_of(job, options, attention):
     """Return the model without dropout, as the recipes train it, and its tokenizer."""
-    import torch
     import transformers
 
     from samplewise.recipes._shared.language.loading import PLAIN_CHAT, set_dropout
@@ -96,9 +101,10 @@ def parts_of(job, options, attention):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         options.model,
         config=config,
+        use_kernels=False,
         dtype=torch.bfloat16 if is_narrow(options) and job != "full" else torch.float32,
-        attn_implementation=attention if is_narrow(options) else "sdpa",
-    )
+        attn_implementation=attention if is_narrow(options) and DEVICE.type == "cpu" else "sdpa",
+    ).to(DEVICE)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_CHAT
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -108,7 +114,6 @@ def parts_of(job, options, attention):
 def tokenized(job, options, attention):
     """Return the model, the rows, their collator, and an optimizer."""
     import peft
-    import torch
     import transformers
 
     model, tokenizer = parts_of(job, options, attention)
@@ -169,7 +174,7 @@ def with_lightning(job, options, mark):
 
     module, precision = Module(), "bf16-mixed" if is_narrow(options) else 32
     module.model = model.train()
-    trainer = L.Trainer(accelerator="cpu", precision=precision, accumulate_grad_batches=len(rows), barebones=True)
+    trainer = L.Trainer(accelerator=DEVICE.type, precision=precision, accumulate_grad_batches=len(rows), barebones=True)
     trainer.fit(module, DataLoader(rows, 1, collate_fn=collate))
 
 
@@ -179,7 +184,7 @@ def drawing(way, options, mark):
     model, tokenizer = parts_of("sample", options, "sdpa" if way == "script" else "eager")
     chats, tokenizer.padding_side = [row["prompt"] for row in rows_of("sample", options)], "left"
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True).input_ids
-    padded = tokenizer.pad({"input_ids": prompts}, return_tensors="pt")
+    padded = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(DEVICE)
     while True:
         if way == "script":
             huggingface.sample(model, prompts, 8, max_new_tokens=96)
@@ -188,7 +193,7 @@ def drawing(way, options, mark):
         mark()
 
 
-def with_recipe(job, options, mark, folder):
+def with_recipe(job, way, options, mark, folder):
     import samplewise as sw
     from samplewise.cli.main import main
     from samplewise.engine.loop.step import Step
@@ -201,12 +206,12 @@ def with_recipe(job, options, mark, folder):
     Preference._at_the_start = lambda self, *given: self._known.clear() or start(self, *given)
     Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows_of(job, options)))
     flags = {
-        "text": ["--max-length", 1024],
-        "dpo": ["--batch", 4],
-        "grpo": ["--batch", 2, "--max-new-tokens", 96, "--reward", f"{__file__}:lengths"],
-    }.get(job, [])
+        "text": ["--max-length", 1024, "--batch", 8 * options.scale],
+        "dpo": ["--batch", 4 * options.scale],
+        "grpo": ["--batch", 2 * options.scale, "--max-new-tokens", 96, "--reward", f"{__file__}:lengths"],
+    }.get(job, ["--batch", 8 * options.scale])
     flags += ["--model", options.model, "--data", f"{folder}/rows.jsonl", "--run", f"{folder}/run", "--cache", folder]
-    flags += ["--precision", options.precision]
+    flags += ["--precision", options.precision, *["--compile", "off"] * (way == "eager")]
     flags += ["--validation-share", 0, "--test-share", 0, "--schedule", "99 steps", *["--lora", 16] * (job != "full")]
     sys.exit(main(["train", job if job in ("dpo", "grpo") else "llm", *map(str, flags)]))
 
@@ -222,7 +227,13 @@ def marking(mark):
 
 
 def trainer_settings(options, folder, size, micro):
-    usual = {"output_dir": folder, "use_cpu": True, "bf16": is_narrow(options), "max_steps": 99, "save_strategy": "no"}
+    usual = {
+        "output_dir": folder,
+        "use_cpu": DEVICE.type == "cpu",
+        "bf16": is_narrow(options),
+        "max_steps": 99,
+        "save_strategy": "no",
+    }
     return usual | {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro, "report_to": []}
 
 
@@ -233,9 +244,9 @@ def with_trl(job, way, options, mark, folder):
 
     model, tokenizer = parts_of(job, options, "sdpa" if way in ("default", "fused") else "eager")
     rows = rows_of(job, options)
-    size = 16 if job == "grpo" else len(rows)
+    size = {"grpo": 16 * options.scale, "dpo": 4 * options.scale}.get(job, len(rows))
     usual = trainer_settings(options, folder, size, micro := 1 if way in ("one", "fused") else size)
-    usual["gradient_checkpointing"] = way == "default"
+    usual |= {"gradient_checkpointing": way == "default", "torch_compile": way == "compiled"}
     parts = {
         "train_dataset": datasets.Dataset.from_list(rows),
         "callbacks": [marking(mark)],
@@ -258,29 +269,50 @@ def with_trl(job, way, options, mark, folder):
 
 
 def measure(job, way, options):
-    import torch
-
     warnings.simplefilter("ignore")
     torch.set_num_threads(options.threads)
-    marks = []
+    pace = (1, 1) if DEVICE.type == "cpu" else ON_A_GPU.get(job, (4, 2))
+    profile = options.profile / f"{job}-{way}.txt" if options.profile and way in OURS else None
+    stopwatch = Stopwatch(*pace, options.steps, profile)
+    updates, marks = count(1), []
 
     def mark():
         marks.append(time.time())
-        if len(marks) > options.steps:
-            seconds = statistics.median(end - start for start, end in pairwise(marks))
-            print(json.dumps([seconds, peak_megabytes(), marks[0]]), flush=True)
-            raise SystemExit
+        try:
+            stopwatch(next(updates))
+        except Timed as timed:
+            print(json.dumps([timed.seconds, timed.megabytes, marks[0]]), flush=True)
+            raise SystemExit from None
 
     with tempfile.TemporaryDirectory() as folder:
         if job == "sample":
             drawing(way, options, mark)
-        if way == "recipe":
-            with_recipe(job, options, mark, folder)
+        if way in ("recipe", "eager"):
+            with_recipe(job, way, options, mark, folder)
         if way == "trainer":
             with_trainer(job, options, mark, folder)
         if way == "lightning":
             with_lightning(job, options, mark)
         with_script(job, options, mark) if way == "script" else with_trl(job, way, options, mark, folder)
+
+
+def with_random_weights(name, folder):
+    import transformers
+
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    with DEVICE:
+        config = transformers.AutoConfig.from_pretrained(name)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+
+
+def in_own_process(job, way, model):
+    command, started = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--model", model], time.time()
+    done = subprocess.run([*command, "--only", job, way], capture_output=True, text=True)
+    if done.returncode:
+        print(done.stderr[-4000:], file=sys.stderr)
+        return f"{job:8}{way:9}failed"
+    seconds, memory, first = json.loads(done.stdout.splitlines()[-1])
+    return f"{job:8}{way:9}{seconds:8.4g} s {memory:6.0f} MB, first update done after {first - started:.1f} s"
 
 
 def main():
@@ -292,23 +324,31 @@ def main():
     parser.add_argument("--precision", default="auto", choices=("auto", "fp32"))
     parser.add_argument("--lora-dropout", type=float, default=0.0, help="for the script and TRL")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=3, help="updates to time, after the first")
+    parser.add_argument("--steps", type=int, default=3, help="rounds to time; on a CPU, a round is one update")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies each job's batch")
+    parser.add_argument("--random-weights", action="store_true", help="take only the model's config and tokenizer")
+    parser.add_argument("--at-once", type=int, default=1, help="how many warm up side by side, on a GPU")
+    parser.add_argument("--profile", type=Path, help="a folder for our kernels and Python calls")
     parser.add_argument("--only", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.only:
         measure(*options.only, options)
-    for job in options.jobs:
-        fitting = ("script", "padded") if job == "sample" else options.ways
-        for way in (way for way in fitting if way not in ("flat", "script") or job not in ("dpo", "grpo")):
-            command, started = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--only", job, way], time.time()
-            done = subprocess.run(command, capture_output=True, text=True)
-            if done.returncode:
-                raise SystemExit(done.stderr[-2000:])
-            seconds, memory, first = json.loads(done.stdout.splitlines()[-1])
-            print(
-                f"{job:8}{way:8}{seconds:6.2f} s {memory:6.0f} MB, first update done after {first - started:.1f} s",
-                flush=True,
-            )
+    pairs = [
+        (job, way)
+        for job in options.jobs
+        for way in (("script", "padded") if job == "sample" else options.ways)
+        if way not in ("flat", "script") or job not in ("dpo", "grpo")
+    ]
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.at_once) as pool:
+        if options.random_weights:
+            with_random_weights(options.model, folder)
+        model, lines = folder if options.random_weights else options.model, []
+        for start in range(0, len(pairs), options.at_once):
+            wave = [pool.submit(in_own_process, *pair, model) for pair in pairs[start : start + options.at_once]]
+            for future in as_completed(wave):
+                print(future.result(), flush=True)
+                lines.append(future.result())
+    sys.exit(sum(line.endswith("failed") for line in lines))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """The CUDA path. With SAMPLEWISE_REHEARSAL=1 and no GPU, the CPU stands in, to show that the tests themselves run."""
 
+import copy
 import gc
 import importlib
 import json
 import math
 import os
+import signal
+import time
 import warnings
 
 import pytest
@@ -13,8 +16,9 @@ from torch import nn
 
 import samplewise as sw
 from samplewise.cli.loading import load_recipe
-from samplewise.engine.cuda import update
+from samplewise.engine.cuda import graphs, update
 from samplewise.engine.loop import agenda
+from samplewise.integrations import huggingface
 from samplewise.objective.totals import Totals
 from samplewise.recipes import CATALOG
 from tests import problems
@@ -245,23 +249,65 @@ def test_a_recurrent_layer_keeps_small_gradients_in_bf16():
     assert gradient("bf16") == pytest.approx(gradient("fp32"), rel=0.05, abs=0)
 
 
-def deterministic_run(name, compile, folder, steps):
+def deterministic_run(name, compile, folder, killed_at=None):
     from benchmarks.gpu_jobs import JOBS
+
+    def kill(trainer):
+        if trainer.clock.steps == killed_at:
+            while not (folder / "checkpoints/step-000000007").exists():  # it is written in the background
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
 
     sw.setup(0, deterministic=True)
     compile = DEVICE == "cuda" and compile
     job = JOBS[name](DEVICE == "cpu")
     model = job.build()
     trainer = sw.Trainer(model, job.losses, job.optimizer(model), precision="bf16", compile=compile, run_dir=folder)
-    trainer.fit(sw.Batches(job.data, 8, 4), until=f"{steps} steps")
+    first = trainer.clock.steps
+    trainer.fit(
+        sw.Batches(job.data, 8, 4), until="14 steps", checkpoint_every="7 steps", callbacks=[sw.Every("1 step", kill)]
+    )
+    return first
 
 
 @pytest.mark.parametrize("compile", [False, "max"])
 @pytest.mark.parametrize("name", ["gpt2", "resnet50"])
 def test_real_models_resume_to_the_same_bits(name, compile, tmp_path):
-    for folder, steps in (("whole", 14), ("resumed", 7), ("resumed", 14)):
-        on_workers(1, deterministic_run, name, compile, tmp_path / folder, steps)
+    on_workers(1, deterministic_run, name, compile, tmp_path / "whole")
+    with pytest.raises(AssertionError, match="status -9"):
+        on_workers(1, deterministic_run, name, compile, tmp_path / "resumed", 10)
+    assert on_workers(1, deterministic_run, name, compile, tmp_path / "resumed") == [7]
     assert_same_bits(weights_of(tmp_path / "resumed"), weights_of(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "gemma3_text", "gpt_oss", "qwen3_moe", "mamba"])
+def test_a_language_model_scores_and_answers_as_on_the_cpu(architecture):
+    import peft
+
+    from benchmarks.architectures import ROWS, batch_of, error, tiny, with_gradient
+
+    targets = ["in_proj"] if architecture == "mamba" else ["c_attn", "q_proj", "v_proj"]
+    model = peft.get_peft_model(tiny(architecture), peft.LoraConfig(target_modules=targets, init_lora_weights=False))
+    found = []
+    for device in ("cpu", DEVICE):
+        own, batch = copy.deepcopy(model).to(device), {name: each.to(device) for name, each in batch_of(ROWS).items()}
+        values, gradients = with_gradient(own, huggingface.log_probs(own, batch).cpu())
+        answers = huggingface.sample(own, ROWS, 3, max_new_tokens=12, stop=range(8), seeds=range(5))
+        found.append((values, [each.cpu() for each in gradients], answers))
+    assert error(*found) < 1e-4 and found[0][2] == found[1][2]
+
+
+@pytest.mark.parametrize("flags", [[], ["--activation-checkpointing"], ["--micro-batch", 2], ["--lora", "None"]])
+@pytest.mark.parametrize("name", ["llm", "dpo", "grpo"])
+def test_language_recipes_replay_graphs_by_default(name, flags, tmp_path, monkeypatch):
+    replay, replays = graphs.Graphs.replay, []
+    monkeypatch.setattr(graphs.Graphs, "replay", lambda *given: replays.append(1) or replay(*given))
+    usual = [*tiny_data(name, tmp_path / "data")[0], "--precision", "fp32", "--schedule", "12 steps", "--lr", 1e-3]
+    usual += {"llm": ["--dropout", 0], "grpo": ["--max-new-tokens", 10]}.get(name, [])
+    for run, choice in {"graphs": [], "plain": ["--compile", "off"]}.items():
+        cli("train", name, *usual, *flags, *choice, "--optimizer", "sgd", "--run", tmp_path / run)
+    torch.testing.assert_close(weights_of(tmp_path / "graphs"), weights_of(tmp_path / "plain"), rtol=0, atol=1e-6)
+    assert DEVICE == "cpu" or len(replays) > 3
 
 
 @needs_cuda

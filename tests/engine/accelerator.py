@@ -72,6 +72,7 @@ def imitate(monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph", recording)
     for name in _IDLE:
         monkeypatch.setattr(torch.cuda, name, lambda *_: 0)
+    monkeypatch.setattr(capture, "has_room", lambda _: True)
     monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", lambda *_: None, raising=False)
     monkeypatch.setattr(capture, "_release_generator", lambda: None)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)

@@ -18,6 +18,7 @@ from samplewise.integrations.huggingface import attention, distillation, heads, 
 from samplewise.integrations.huggingface.lean.adapters import without_adapters  # noqa: E402
 from samplewise.integrations.huggingface.trees import Tree  # noqa: E402
 from samplewise.integrations.huggingface.ways import ways_of  # noqa: E402
+from tests.engine import accelerator  # noqa: E402
 
 TREES = ["llama", "gpt2", "gemma2", "gemma3_text", "gpt_oss", "qwen3_moe", "deepseek_v3", "cohere", "granite", "phi3"]
 
@@ -160,6 +161,23 @@ def test_an_answer_does_not_depend_on_its_company(architecture):
     together = sample(model, ROWS, 3, seeds=range(5), **options)
     assert together == [sample(model, [row], 4, seeds=[seed], **options)[0][:3] for seed, row in enumerate(ROWS)]
     assert len({len(answer) for group in together for answer in group}) > 3
+
+
+@pytest.mark.parametrize("architecture", TREES)
+def test_a_gpu_draws_the_same_answers(architecture, monkeypatch):
+    model, options = tiny(architecture), {"max_new_tokens": 12, "stop": range(8), "seeds": range(5)}
+    expected = sample(model, ROWS, 3, **options)
+    accelerator.imitate(monkeypatch)
+    assert sample(model, ROWS, 3, **options) == expected
+    assert accelerator.Recording.replays > 8 or architecture in ("gpt_oss", "qwen3_moe", "deepseek_v3")
+
+
+def test_a_gpu_stops_each_answer_at_the_end_of_the_context(monkeypatch):
+    model, prompts = tiny("gpt2", n_positions=16), [[1] * 14, [2, 3]]
+    expected = sample(model, prompts, stop=[], seeds=range(2))
+    accelerator.imitate(monkeypatch)
+    assert sample(model, prompts, stop=[], seeds=range(2)) == expected
+    assert [len(answer) for [answer] in expected] == [2, 14]
 
 
 def test_a_prompt_is_computed_once_and_a_finished_answer_no_more():

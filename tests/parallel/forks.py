@@ -39,7 +39,7 @@ def on_workers(count, function, *arguments):
                 assert ended, "the workers hang"
                 for process in map(running.pop, ended):
                     process.join()
-                    assert process.exitcode == 0
+                    assert process.exitcode == 0, f"a worker ended with status {process.exitcode}"
         finally:
             for process in processes:
                 process.kill()

@@ -93,7 +93,9 @@ def test_the_loss_of_grpo_is_trls():
     peer = trl.GRPOTrainer(model, lambda **_: [], arguments, data, processing_class=encoder.tokenizer)
     peer.current_gradient_accumulation_steps = 1
     prompt, answers = SimpleNamespace(tokens=np.array([0, 5, 6])), [[7, 8, 9, 1], [7, 1], [9, 9, 9]]
-    batch = grpo.experience(run.settings, [grpo.Group(prompt, answers, [], np.array([1.0, 0.0, 3.0]), [])])
+    batch = grpo.experience(
+        run.settings, [grpo.Group(prompt, answers, [], np.array([1.0, 0.0, 3.0]), [])], sw.pad(0, -100)
+    )
     for name in ("at_the_start", "when_drawn"):
         batch[name] = grpo.log_probs(
             model, {key: batch[key] for key in ("input_ids", "labels")}, temperature=0.8

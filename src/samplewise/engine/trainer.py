@@ -17,6 +17,7 @@ from samplewise.engine.context import Context
 from samplewise.engine.cuda import layout, recurrent
 from samplewise.engine.cuda import update as cuda
 from samplewise.engine.cuda.failures import explaining_errors
+from samplewise.engine.cuda.graphs import Capturing
 from samplewise.engine.cuda.memory import DeviceMemory
 from samplewise.engine.evaluation.average import MovingAverage
 from samplewise.engine.evaluation.goals import Goal
@@ -53,12 +54,13 @@ from samplewise.products import Products
 from samplewise.runs.folder import RunFolder
 from samplewise.runs.reading import load_weights
 
-Compile = bool | Literal["graphs", "max"]
+Compile = bool | Literal["auto", "graphs", "max"]
 _CAPTURING = {
-    False: cuda.Capturing.NONE,
-    True: cuda.Capturing.NONE,
-    "graphs": cuda.Capturing.WHOLE_BATCHES,
-    "max": cuda.Capturing.ALL_THAT_CAN,
+    False: Capturing.NONE,
+    True: Capturing.NONE,
+    "auto": Capturing.WHERE_HARMLESS,
+    "graphs": Capturing.WHOLE_BATCHES,
+    "max": Capturing.ALL_THAT_CAN,
 }
 
 
@@ -70,8 +72,9 @@ class Trainer:
     `average` is the half-life of a moving average of the weights, which evaluation and the saved model use.
     `state` names generators, and objects with `state_dict` and `load_state_dict`, to checkpoint. `epoch_size`
     is the examples in an epoch, for data that cannot tell. `compile` is True for `torch.compile`,
-    "graphs" for CUDA graphs, or "max" for both. `shard` divides the model among the workers: True, the classes of
-    its blocks, or a `Sharding`. With no learner, a trainer only evaluates and predicts.
+    "graphs" for CUDA graphs, "auto" for those where they do no harm, or "max" for both. `shard` divides the model
+    among the workers: True, the classes of its blocks, or a `Sharding`. With no learner, a trainer only evaluates and
+    predicts.
 
     On several workers, all of them call each method, in the same order.
     """
@@ -98,7 +101,7 @@ class Trainer:
         if phases and (objective is not None or learner != ()):
             raise UserError("give either an objective with its learners, or phases=, and not both")
         if compile not in (*_CAPTURING,):
-            raise UserError(f"compile={compile!r} is unknown; write True, False, 'graphs' or 'max'")
+            raise UserError(f"compile={compile!r} is unknown; write True, False, 'auto', 'graphs' or 'max'")
         check_model(model)
         epoch_size = None if epoch_size is None else check_size("epoch_size", epoch_size)
         decay = average if average is None or isinstance(average, HalfLife) else half_life(average)
@@ -307,7 +310,7 @@ class Trainer:
         inventory = Inventory(model, learners, strategy)
         if device.type in cuda.DEVICES:
             inventory.watchers.append(recurrent.guard_recurrent_layers(model))
-        has_graphs = _CAPTURING[compile] is not cuda.Capturing.NONE
+        has_graphs = compile in ("graphs", "max")
         memory = DeviceMemory(device, strategy, inventory, learners, seeder, has_graphs, keeps_data=compile == "max")
         ballot, products = votes.Votes(strategy.workers), Products(model, device)
         return Context(model, learners, device, strategy.workers, strategy, ballot, seeder, inventory, memory, products)

@@ -19,6 +19,12 @@ def new_pool() -> Any:
     return torch.cuda.graph_pool_handle()
 
 
+def has_room(device: torch.device) -> bool:
+    """A graph keeps a pass's memory for itself, and a larger pass may still come."""
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) > 4 * torch.cuda.max_memory_allocated(device)
+
+
 @contextmanager
 def capturing(pool: Any) -> Iterator[Any]:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,17 @@ _EAGER_RUNS = 3
 _MOST_GRAPHS = 64
 _MOST_RESETS = 16
 _MOVES = "something assigns to a tensor's .data, which a replay would not follow; write .data.copy_(...)"
+
+
+class Capturing(Enum):
+    """Which passes become CUDA graphs."""
+
+    NONE = auto()
+    WHOLE_BATCHES = auto()
+    """Those of a batch that is not split. One that cannot be captured is an error."""
+    ALL_THAT_CAN = auto()
+    WHERE_HARMLESS = auto()
+    """Those that can, if that costs no scarce memory, no overlap of communication and no promise. It never warns."""
 
 
 @dataclass(slots=True)
@@ -61,12 +73,10 @@ class Graphs:
         roster: Roster,
         divisors: Divisors,
         loss_scale: LossScale,
-        *,
-        insists: bool,
+        capturing: Capturing,
     ) -> None:
-        """One that `insists` takes whole batches, or raises."""
         self._context, self._objective, self._roster, self._divisors = context, objective, roster, divisors
-        self._loss_scale, self._insists = loss_scale, insists
+        self._loss_scale, self._capturing, self._insists = loss_scale, capturing, capturing is Capturing.WHOLE_BATCHES
         self._seen: Counter[Hashable] = Counter()
         self._captured: dict[Hashable, Captured] = {}
         self._sums: dict[Tensor, Tensor] = {}
@@ -130,6 +140,8 @@ class Graphs:
         if len(self._captured) >= _MOST_GRAPHS or self._seen[key] < _EAGER_RUNS:
             if key in self._seen or len(self._seen) < 16 * _MOST_GRAPHS:
                 self._seen[key] += 1
+            return None
+        if self._capturing is Capturing.WHERE_HARMLESS and not capture.has_room(self._context.device):
             return None
         try:
             self._captured[key] = self._capture(micro_batch, carried, work, is_first)
@@ -216,7 +228,8 @@ class Graphs:
 
     def _give_up(self, reason: str, *, always_says: bool = False) -> None:
         self._is_off, self._captured, self._sums, self._held = True, {}, {}, []
-        if (always_says or not self._insists) and self._context.workers.is_leader:
+        says = self._capturing is Capturing.ALL_THAT_CAN or (always_says and self._insists)
+        if says and self._context.workers.is_leader:
             warn(f"the objective runs without CUDA graphs, because {reason}")
 
 

@@ -1,11 +1,12 @@
 """An update on a GPU: its passes may be replayed as graphs, and its result is read one update late."""
 
 from collections.abc import Sequence
-from enum import Enum, auto
+
+import torch
 
 from samplewise.data.source import MicroBatch
 from samplewise.engine.context import Context
-from samplewise.engine.cuda.graphs import Graphs
+from samplewise.engine.cuda.graphs import Capturing, Graphs
 from samplewise.engine.cuda.late_reads import UnreadOutcome, can_read_late
 from samplewise.engine.update.exchange import Agreement
 from samplewise.engine.update.phase import Phase
@@ -18,15 +19,6 @@ from samplewise.objective.calling import Objective, Output
 from samplewise.objective.totals import Totals
 
 DEVICES = ("cuda",)
-
-
-class Capturing(Enum):
-    """Which passes become CUDA graphs."""
-
-    NONE = auto()
-    WHOLE_BATCHES = auto()
-    """Those of a batch that is not split. One that cannot be captured is an error."""
-    ALL_THAT_CAN = auto()
 
 
 class CudaUpdate(Update):
@@ -50,11 +42,12 @@ class CudaUpdate(Update):
         repeats_state = phase.repeat > 1 and objective.takes_state
         self._may_read_late = not (context.strategy.always_splits or loss_scale.is_used or repeats_state)
         self._graphs: Graphs | None = None
-        if capturing is Capturing.NONE:
+        # A capture may take another path through the model than a plain pass, and round differently.
+        may_harm = context.workers.count > 1 or torch.are_deterministic_algorithms_enabled()
+        if capturing is Capturing.NONE or (capturing is Capturing.WHERE_HARMLESS and may_harm):
             return
         if not (objective.is_coupled or context.strategy.talks_during_passes):
-            insists = capturing is Capturing.WHOLE_BATCHES
-            self._graphs = Graphs(context, objective, self._roster, self._divisors, loss_scale, insists=insists)
+            self._graphs = Graphs(context, objective, self._roster, self._divisors, loss_scale, capturing)
             self._forward = self._replay
         elif capturing is Capturing.ALL_THAT_CAN and context.workers.is_leader:
             warn("the objective runs without CUDA graphs, because the workers communicate during its passes")

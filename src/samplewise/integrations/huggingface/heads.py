@@ -18,7 +18,7 @@ Score = Callable[[Tensor, slice], Tensor]
 
 # Above 32 MB, glibc maps each allocation anew, and every page then faults.
 _LOGIT_BYTES = {"cpu": 31 << 20}
-_LOGIT_BYTES_ELSEWHERE = 1 << 30
+_LOGIT_BYTES_ELSEWHERE = 1 << 28
 _LOGITS_IN_CACHE = 1 << 19
 _FEWEST_TOKENS = 128
 

@@ -1,6 +1,7 @@
 """Direct preference optimization (Rafailov et al., 2023), with the losses of IPO and SimPO as alternatives."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from samplewise.integrations.huggingface import log_probs
 from samplewise.recipes._shared.intervals import bounds, known
 from samplewise.recipes._shared.language.commands import PredictOptions, export, opened, predict, show
 from samplewise.recipes._shared.language.model import Reference, starting_model, trainer_of
+from samplewise.recipes._shared.language.settings import padding
 from samplewise.recipes.dpo.pairs import Pair, collate, pairs_of
 from samplewise.recipes.dpo.settings import Facts, Settings
 
@@ -43,9 +45,7 @@ class Preference:
     def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         loss, beta = self._settings.loss, self._settings.reward_scale()
         start = self._at_the_start(model, batch)
-        # Both answers lie in one tree, so their prompt is computed once.
-        rows = {name: each.flatten(0, 1) for name, each in batch.items()}
-        totals, lengths = log_probs(model, rows).sum(1).view(-1, 2), (batch["labels"][..., 1:] != -100).sum(2)
+        totals, lengths = _totals(log_probs, model, batch), (batch["labels"][..., 1:] != -100).sum(2)
         gains = totals - start
         rewards = beta * (gains / lengths if loss == "simpo" else gains)
         margin = _lead(rewards)
@@ -65,6 +65,8 @@ class Preference:
         """Each pair goes through the reference alone, so its value is the same in any micro-batch, and can be kept."""
         if self._reference is None:
             return 0.0
+        if not batch["labels"].is_cpu:  # there, one more pass costs less than looking at each pair
+            return _totals(self._reference, model, batch)
         values = []
         for tokens, labels in zip(batch["input_ids"], batch["labels"], strict=True):
             length = int((labels != -100).nonzero()[:, 1].max()) + 1
@@ -95,10 +97,15 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     }
 
 
+def _totals(scorer: Callable[..., Tensor], model: Any, batch: Mapping[str, Tensor]) -> Tensor:
+    """Both answers of a pair lie in one tree, so their prompt is computed once."""
+    return scorer(model, {name: each.flatten(0, 1) for name, each in batch.items()}).sum(1).view(-1, 2)
+
+
 def _lead(values: Tensor) -> Tensor:
     return values[:, 0] - values[:, 1]
 
 
 def _batches(run: sw.Run[Settings], pairs: list[Pair]) -> sw.Batches:
-    size = run.settings.per_pass(sum(pair.tokens for pair in pairs) / len(pairs))
-    return run.batches(pairs, micro_size=size, collate=collate)
+    size = run.settings.per_pass(run.device, sum(pair.tokens for pair in pairs) / len(pairs))
+    return run.batches(pairs, micro_size=size, collate=partial(collate, padding(run.device)))

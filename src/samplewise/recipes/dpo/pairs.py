@@ -25,7 +25,6 @@ from samplewise.recipes.dpo.settings import Settings
 
 _ANSWERS = ("chosen", "rejected")
 _LAYOUTS: tuple[Layout, ...] = (*((name, *_ANSWERS) for name in (*CHAT_COLUMNS, "prompt", *QUESTION_COLUMNS)), _ANSWERS)
-_PADDED = sw.pad(0, -100)
 
 
 class Pair(NamedTuple):
@@ -55,14 +54,14 @@ def pairs_of(run: sw.Run[Settings], config: Any, encoder: Encoder) -> Table[Pair
     return Table(run, "pairs", layouts, parse)
 
 
-def collate(pairs: Sequence[Pair]) -> dict[str, Tensor]:
+def collate(padded: sw.pad, pairs: Sequence[Pair]) -> dict[str, Tensor]:
     """Each tensor has the shape [pairs, 2, tokens], with the chosen answer first."""
     rows = [
         {name: torch.from_numpy(each) for name, each in side.as_example().items()}
         for pair in pairs
         for side in pair[:2]
     ]
-    return {name: each.unflatten(0, (-1, 2)) for name, each in _PADDED(rows).items()}
+    return {name: each.unflatten(0, (-1, 2)) for name, each in padded(rows).items()}
 
 
 def _divided(layout: Layout, row: Row, *, asks: bool) -> tuple[Any, list[Any]]:

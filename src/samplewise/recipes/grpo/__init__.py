@@ -12,6 +12,7 @@ import samplewise as sw
 from samplewise.integrations.huggingface import Encoded, log_probs
 from samplewise.recipes._shared.language.commands import PredictOptions, export, opened, predict, show
 from samplewise.recipes._shared.language.model import Reference, starting_model, trainer_of
+from samplewise.recipes._shared.language.settings import padding
 from samplewise.recipes.grpo.prompts import prompts_of
 from samplewise.recipes.grpo.rewards import Rewards
 from samplewise.recipes.grpo.rollouts import Group, Player
@@ -21,7 +22,6 @@ from samplewise.recipes.grpo.settings import Facts, Settings
 __all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 _ANSWERS_SHOWN_EVERY = 10
-_PADDED = sw.pad(0, -100)
 
 
 def train(run: sw.Run[Settings]) -> None:
@@ -70,14 +70,17 @@ def train(run: sw.Run[Settings]) -> None:
         if groups and clock.steps // settings.updates % _ANSWERS_SHOWN_EVERY == 0:
             trainer.log.text("answers", _best_and_worst(groups[0]))
 
-        micro_batches = [experience(settings, groups[start : start + size]) for start in range(0, len(groups), size)]
+        micro_batches = [
+            experience(settings, groups[start : start + size], padding(run.device))
+            for start in range(0, len(groups), size)
+        ]
         _add_fixed_log_probs(settings, trainer, reference, micro_batches)
         for _ in range(settings.updates):
             trainer.step(*micro_batches)
     return None
 
 
-def experience(settings: Settings, groups: list[Group]) -> dict[str, Tensor]:
+def experience(settings: Settings, groups: list[Group], padded: sw.pad) -> dict[str, Tensor]:
     """Return a row for each answer. Its advantage is its reward, standardized within its group."""
     rows, advantages = [], []
     for prompt, answers, _, rewards, _ in groups:
@@ -89,7 +92,7 @@ def experience(settings: Settings, groups: list[Group]) -> dict[str, Tensor]:
             rows.append(
                 (torch.tensor([*prompt.tokens.tolist(), *answer]), torch.tensor([-100] * len(prompt.tokens) + labels))
             )
-    tokens, labels = _PADDED(rows)
+    tokens, labels = padded(rows)
     lengths = torch.tensor([len(answer) for group in groups for answer in group.answers])
     return {"input_ids": tokens, "labels": labels, "advantages": torch.tensor(advantages).float(), "lengths": lengths}
 

@@ -90,7 +90,7 @@ class Corpus:
         size = (
             settings.micro_batch
             if settings.dropout and "reading" in self._run.facts
-            else settings.per_pass(own, shared)
+            else settings.per_pass(self._run.device, own, shared)
         )
         return self._run.batches(windows, micro_size=size, collate=joining)
 

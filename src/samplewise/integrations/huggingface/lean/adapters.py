@@ -123,7 +123,7 @@ def apart_from_trained_tokens(head: Any, hidden: Tensor) -> tuple[Forward, Tenso
 def _trained_rows(layer: Any) -> tuple[Tensor, Tensor, Tensor | None] | None:
     """Return the tokens, their rows and their bias."""
     base, name = layer.base_layer, _only_adapter(layer, layer.trainable_tokens_delta)
-    if name is None or type(base) not in (nn.Embedding, nn.Linear):
+    if name is None or type(base) not in (nn.Embedding, nn.Linear) or not base.weight.is_cpu:
         return None
     tokens, bias = torch.tensor(layer.token_indices[name]), getattr(base, "bias", None)
     return tokens, layer.trainable_tokens_delta[name].to(base.weight.dtype), None if bias is None else bias[tokens]
@@ -142,4 +142,4 @@ def _only_adapter(layer: Any, adapters: Any) -> str | None:
     if layer.disable_adapters or layer.merged or len(names) != 1 or names[0] not in adapters:
         return None
     is_frozen = not any(each.requires_grad for each in base.parameters())
-    return names[0] if is_frozen and is_bare(base) and base.weight.is_cpu else None
+    return names[0] if is_frozen and is_bare(base) and (base.weight.is_cpu or base.weight.is_cuda) else None

@@ -40,17 +40,17 @@ class LeanLayers:
     @contextmanager
     def used(self, model: nn.Module) -> Iterator[None]:
         """Inside, neither the layers nor autocast may be changed."""
-        if self._is_sharded(model):
+        if self.is_sharded(model):
             yield
             return
         with self._in_place(self._makers, in_both_passes=False), self.repeats.inside(self._in_block):
             yield
 
     def packed(self, model: nn.Module, rows: int) -> AbstractContextManager[None]:
-        stand_ins = {} if self._is_sharded(model) else packed_layers(model, rows)
+        stand_ins = {} if self.is_sharded(model) else packed_layers(model, rows)
         return changed([(layer, "forward", forward) for layer, forward in stand_ins.items()])
 
-    def _is_sharded(self, model: nn.Module) -> bool:
+    def is_sharded(self, model: nn.Module) -> bool:
         """Whether its weights are at hand would depend on the passes before, and so on the number of workers."""
         return any(hasattr(each, "unshard") for each in (model, *self.repeats.blocks))
 

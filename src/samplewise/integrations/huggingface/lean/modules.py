@@ -69,8 +69,8 @@ def weight_of(linear: Any) -> Tensor:
 
 
 def computing_type(weight: Tensor) -> torch.dtype:
-    is_cast = torch.is_autocast_enabled("cpu") and weight.dtype is not torch.float64
-    return torch.get_autocast_dtype("cpu") if is_cast else weight.dtype
+    is_cast = torch.is_autocast_enabled(weight.device.type) and weight.dtype is not torch.float64
+    return torch.get_autocast_dtype(weight.device.type) if is_cast else weight.dtype
 
 
 def is_bare(layer: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from samplewise.integrations.huggingface.lean.modules import Forward, is_bare
 
@@ -27,6 +28,14 @@ def lean_norm(layer: Any) -> Forward | None:
             return type(layer).forward(layer, inputs)  # which type the result has is the class's own choice
         return _RmsNorm.apply(inputs, layer.weight, _epsilon(layer))  # type: ignore[no-untyped-call]
 
+    def fused(inputs: Tensor) -> Any:
+        if inputs.dtype is not layer.weight.dtype:
+            return type(layer).forward(layer, inputs)
+        with torch.autocast("cuda", enabled=False):
+            return F.rms_norm(inputs, layer.weight.shape, layer.weight, _epsilon(layer))
+
+    if layer.weight.is_cuda:
+        return fused
     return forward if layer.weight.is_cpu and layer.weight.dtype in (torch.float32, torch.bfloat16) else None
 
 

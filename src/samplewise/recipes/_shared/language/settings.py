@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NotRequired, TypedDict
 
+import torch
+
 import samplewise as sw
 from samplewise.recipes._shared.hub import resolved
 from samplewise.recipes._shared.learners import AdamWSettings
@@ -12,6 +14,7 @@ from samplewise.recipes._shared.splits import Grouping
 
 TOKENS_PER_PASS = 512, 768
 """For all weights, and under LoRA. They are halved in float32. These fit a laptop, and more gain little."""
+_MORE_ON_A_GPU = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class LanguageSettings(Grouping, AdamWSettings):
     """One or more sources. Each is a file, a folder with train, valid and test files, or a URL such as s3://..."""
     batch: int = 8
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    compile: Literal["off", "auto", "on", "graphs", "max"] = "auto"
     model: str = "distilbert/distilgpt2"
     """A name on the Hugging Face Hub, or a folder."""
     revision: str | None = None
@@ -101,14 +105,24 @@ class LanguageSettings(Grouping, AdamWSettings):
         peak = self.peak_rate()
         return sw.cosine(peak, over=self.schedule, final=peak / 10, warmup=None if is_warm else self.warmup)
 
-    def per_pass(self, tokens: float, shared: int = 0) -> int | Literal["auto"]:
+    def per_pass(self, device: torch.device, tokens: float, shared: int = 0) -> int | Literal["auto"]:
         """Return the micro-batch size for examples that each add `tokens` to a beginning of `shared` ones."""
         if self.micro_batch is not None:
             return self.micro_batch
         usual = TOKENS_PER_PASS[bool(self.lora)] // (2 if self.precision == "fp32" else 1)
+        if device.type == "cuda":
+            # With dropout, the run would depend on the card's memory. A sharded model cannot try sizes out.
+            if not (getattr(self, "dropout", 0) or self.sharding() or self.same_bits):
+                return "auto"
+            usual *= _MORE_ON_A_GPU
         budget = max(usual, min(3 * shared, 2048))  # each pass computes the beginning again
         passes = math.ceil(self.batch / max(1, budget // max(tokens, 1)))
         return math.ceil(self.batch / passes)
+
+
+def padding(device: torch.device) -> sw.pad:
+    """For tokens and their labels. On a GPU, few lengths make few graphs."""
+    return sw.pad(0, -100, multiple=1 if device.type == "cpu" else 32)
 
 
 class LanguageFacts(TypedDict):
