@@ -21,6 +21,7 @@ from torch import nn
 import samplewise as sw
 from benchmarks.gpu_jobs import JOBS
 from benchmarks.stopwatch import Stopwatch, Timed
+from samplewise.engine.loop.step import Step
 
 ROUNDS = 3
 
@@ -163,11 +164,10 @@ def ours(job, device, updates, tick, compile=False, deterministic=False):
     model, compile = job.build(), device.type == "cuda" and compile
     learner = sw.Learner(job.optimizer(model), clip=sw.GlobalNorm(1.0))
     data, collate = (job.examples(), sw.pad(0, multiple=32 if compile else 1)) if job.is_padded else (job.data, None)
-    sw.Trainer(model, job.losses, learner, precision="bf16", compile=compile).fit(
-        sw.Batches(data, job.batch, job.micro_batch, collate=collate),
-        until=f"{updates} steps",
-        callbacks=[sw.Every(f"{job.steps} steps", lambda trainer: tick(trainer.clock.steps))],
-    )
+    trainer = sw.Trainer(model, job.losses, learner, precision="bf16", compile=compile)
+    step = Step.__call__  # a callback would make the trainer look for changes, which no other contender does
+    Step.__call__ = lambda *given: (step(*given), tick(trainer.clock.steps))[0]
+    trainer.fit(sw.Batches(data, job.batch, job.micro_batch, collate=collate), until=f"{updates + 1} steps")
 
 
 CONTENDERS = {

@@ -253,12 +253,16 @@ def with_trl(job, way, options, mark, folder):
         "processing_class": tokenizer,
     }
     parts["peft_config"] = None if job == "full" else peft.LoraConfig(**LORA, lora_dropout=options.lora_dropout)
+    padding = None if DEVICE.type == "cpu" else 64  # cuDNN plans its attention anew for each length
     if job == "grpo":
         trl.GRPOTrainer(
-            model, lengths, trl.GRPOConfig(num_generations=8, max_completion_length=96, **usual), **parts
+            model,
+            lengths,
+            trl.GRPOConfig(pad_to_multiple_of=padding, num_generations=8, max_completion_length=96, **usual),
+            **parts,
         ).train()
     elif job == "dpo":
-        trl.DPOTrainer(model, args=trl.DPOConfig(**usual), **parts).train()
+        trl.DPOTrainer(model, args=trl.DPOConfig(pad_to_multiple_of=padding, **usual), **parts).train()
     else:
         config = trl.SFTConfig(padding_free=way == "flat", max_length=None, per_device_eval_batch_size=micro, **usual)
         trainer = trl.SFTTrainer(model, config, eval_dataset=parts["train_dataset"], **parts)

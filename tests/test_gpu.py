@@ -83,12 +83,21 @@ def noisy_run(until, micro_size=None, **options):
     return trainer.fit(sw.Batches((inputs.float(), targets.float()), 10, micro_size), until=until), model.state_dict()
 
 
+def resumed_with_dropout(folder, options):
+    if options.get("compile") == "max":  # or the kernels would depend on the shapes that came before
+        sw.setup(0, deterministic=True)
+    noisy_run("7 steps", run_dir=folder, **options)
+    torch.compiler.reset()
+    assert_same_bits(noisy_run("30 steps", run_dir=folder, **options)[1], noisy_run("30 steps", **options)[1])
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"precision": "bf16"}, {"precision": "fp16"}, {"compile": "graphs"}, {"compile": "max"}]
 )
 def test_resume_with_dropout(tmp_path, options):
-    noisy_run("7 steps", run_dir=tmp_path, **options)
-    assert_same_bits(noisy_run("30 steps", run_dir=tmp_path, **options)[1], noisy_run("30 steps", **options)[1])
+    if DEVICE == "cpu":
+        options.pop("compile", None)  # the stand-in does not reach another process
+    on_workers(1, resumed_with_dropout, tmp_path, options)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -214,7 +223,7 @@ def test_a_model_that_has_trained_on_the_gpu_can_be_checked():
 def test_skips_and_replays_give_the_run_of_a_step_that_waits(scenario, compile, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # compiled dropout draws other numbers
     said = paths.run(scenario, tmp_path / "late", compile, device=DEVICE)
-    monkeypatch.setattr(update, "DEVICES", ())
+    monkeypatch.setattr(update, "can_read_late", lambda *_: False)
     assert [line for line in said if "CUDA graphs" not in line] == paths.run(
         scenario, tmp_path / "waits", device=DEVICE
     )

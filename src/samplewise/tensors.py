@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,8 +114,9 @@ def packed(tensors: Sequence[Tensor]) -> Tensor:
     """Return the sum of each tensor, as one vector of the widest type. Each run of one type costs a kernel or two."""
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
     widest = torch.float32 if device.type == "mps" else torch.float64
-    sums = (tensor.detach().sum() if tensor.ndim else tensor.detach() for tensor in tensors)
-    runs = [torch.stack([*run]) for _, run in groupby(sums, lambda each: (each.dtype, each.device))]
+    with torch.no_grad():
+        sums = [tensor.sum() if tensor.ndim else tensor for tensor in tensors]
+        runs = [torch.stack([*run]) for _, run in groupby(sums, attrgetter("dtype", "device"))]
     runs = [run.to(widest).to(device, non_blocking=True) for run in runs]
     return runs[0] if len(runs) == 1 else torch.cat(runs)
 

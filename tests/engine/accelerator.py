@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from samplewise.engine.cuda import capture, update
+from samplewise import capture
 from samplewise.objective import calling
 
 _IDLE = ["graph_pool_handle", "current_device", "current_stream", "set_stream"]
@@ -66,7 +66,7 @@ def recording(graph, **_):
 
 def imitate(monkeypatch):
     """Replace calls into CUDA and the compiler. Of the engine, only its idea of which device is a GPU changes."""
-    monkeypatch.setattr(update, "DEVICES", ("cpu",))
+    monkeypatch.setattr(capture, "DEVICES", ("cpu",))
     monkeypatch.setattr(calling, "is_on_host", lambda tensor: False)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
     monkeypatch.setattr(torch.cuda, "graph", recording)

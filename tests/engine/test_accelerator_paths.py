@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 import samplewise as sw
 from samplewise.data import prefetch
+from samplewise.data.examples import Columns
 from samplewise.data.source import Position, Reader
 from samplewise.engine.cuda import graphs, recurrent
 from samplewise.engine.cuda.late_reads import UnreadOutcome
@@ -379,9 +380,10 @@ def test_a_batch_moves_itself_only_after_its_copies_have_arrived(monkeypatch):
             events.append("to")
             return self
 
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: "copies")
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(wait_stream=events.append))
-    monkeypatch.setattr(prefetch, "_start_copy", lambda copies, tensor: events.append("start") or tensor)
+    copies = SimpleNamespace(
+        start=lambda tensor: events.append("start") or tensor, join=lambda: events.append("copies")
+    )
+    monkeypatch.setattr(prefetch, "_Copies", lambda device: copies)
     batches = sw.Batches([*torch.ones(4, 1)], 2, collate=lambda rows: Own(torch.stack(rows)))
     shares = batches.for_training(Position(0, 0, 1), Reader(0, current_workers(), torch.device("cpu")), sw.Clock)
     next(prefetch.on_device(shares, torch.device("cuda")))
@@ -427,14 +429,17 @@ def test_graphs_alone_insist_on_a_capture(monkeypatch):
         trainer.fit(sw.Batches(regression()[0], 37), until="9 steps")
 
 
-def test_data_that_stay_on_the_device_give_the_same_batches_and_follow_changes():
+@pytest.mark.parametrize("has_callbacks", [False, True])
+def test_data_that_stay_on_the_device_give_the_same_batches_and_follow_changes(has_callbacks, monkeypatch):
+    monkeypatch.setattr(Columns, "on", lambda self, _: Columns(tuple(each.clone() for each in self.data)))
+
     def batches(room):
         data = regression(20)
-        reader = Reader(0, current_workers(), torch.device("cpu"), room=room)
+        reader = Reader(0, current_workers(), torch.device("cpu"), room=room, has_callbacks=has_callbacks)
         for _, share in zip(
             range(9), sw.Batches(data, 8, 3).for_training(Position(0, 0, 1), reader, sw.Clock), strict=False
         ):
             yield [each.data for each in share.micro_batches]
-            data[1].add_(share.position.offset == 0)
+            (data[1].data if has_callbacks else data[1]).add_(share.position.offset == 0)
 
     assert_same_bits([*batches(10**6)], [*batches(0)])

@@ -80,7 +80,9 @@ def test_the_loss_of_dpo_is_trls(loss, theirs):
         model, args=arguments, train_dataset=datasets.Dataset.from_list(rows), processing_class=encoder.tokenizer
     )
     move(model)
-    ours = objective(model, dpo.collate(dpo.pairs_of(run, config, encoder).for_training()[0]))["loss"].mean()
+    ours = objective(model, dpo.collate(sw.pad(0, -100), dpo.pairs_of(run, config, encoder).for_training()[0]))[
+        "loss"
+    ].mean()
     assert_alike(model, ours, peer.compute_loss(model, peer.data_collator([*peer.train_dataset])))
 
 

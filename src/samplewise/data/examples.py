@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset
 
-from samplewise import seeds
+from samplewise import seeds, torch_private
 from samplewise.data.collation import Collate, Collator
 from samplewise.data.generators import OwnGenerators
 from samplewise.data.order import Indices
@@ -59,15 +59,23 @@ class Columns:
     def fits(self, room: int) -> bool:
         return 0 < self.count * self.bytes_each <= room and all(type(each) is Tensor for each in _columns_of(self.data))
 
+    def edit_marks(self) -> object:
+        """An inference tensor keeps no count of its edits."""
+        columns = _columns_of(self.data)
+        return object() if any(map(Tensor.is_inference, columns)) else torch_private.edit_marks(columns)
+
     def on(self, device: torch.device) -> "Columns":
         return Columns(_map_columns(lambda column: column.to(device), self.data))
 
     def fetch(self, indices: Indices, draw: Draw) -> tuple[int, Any]:
-        index = torch.from_numpy(indices)
+        index = on_host = torch.from_numpy(indices)
 
         def take(column: Any) -> Any:
+            nonlocal index
             if isinstance(column, Tensor):
-                return column.index_select(0, index if column.is_cpu else index.to(column.device, non_blocking=True))
+                if not column.is_cpu:
+                    index = index.to(column.device, non_blocking=True)
+                return column.index_select(0, on_host if column.is_cpu else index)
             rows = np.asarray(column)[indices]
             if rows.dtype.kind not in "biufc":
                 return rows.tolist()

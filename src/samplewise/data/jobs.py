@@ -6,8 +6,6 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-import torch
-
 from samplewise.data import prefetch
 from samplewise.data.collation import is_dropped
 from samplewise.data.examples import Columns, Draw, Examples
@@ -39,7 +37,7 @@ def load_jobs(examples: Fetcher, jobs: Iterator[Job], reader: Reader, loaders: i
     elif isinstance(examples, LazyExamples) and examples.data.reads_files:
         shares = _after_reading_ahead(load, jobs, examples.data)
     elif isinstance(examples, Columns) and examples.fits(reader.room):
-        shares = _from_the_device(examples, jobs, device)
+        shares = _from_the_device(examples, jobs, reader)
     elif isinstance(examples, Columns) and examples.is_mapped:
         shares = prefetch.in_thread(load, jobs)
     elif isinstance(examples, Columns):
@@ -70,10 +68,13 @@ def _after_reading_ahead(load: Callable[[Job], Share], jobs: Iterator[Job], data
         yield from map(load, read_jobs)
 
 
-def _from_the_device(columns: Columns, jobs: Iterator[Job], device: torch.device) -> Generator[Share, None, None]:
-    """The data are copied there for each epoch, since a callback may change them between epochs."""
+def _from_the_device(columns: Columns, jobs: Iterator[Job], reader: Reader) -> Generator[Share, None, None]:
+    """The data are copied there again for an epoch before which they may have changed."""
+    marks = None
     for _, of_epoch in groupby(jobs, lambda job: job.draw.epoch):
-        yield from map(partial(_load, columns.on(device)), of_epoch)
+        if marks != (marks := columns.edit_marks()) or reader.has_callbacks:
+            load = partial(_load, columns.on(reader.device))
+        yield from map(load, of_epoch)
 
 
 def _in_bursts(columns: Columns, jobs: Iterator[Job]) -> Generator[Share, None, None]:

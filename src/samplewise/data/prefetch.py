@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -41,10 +40,10 @@ def on_device(shares: Generator[Share, None, None], device: torch.device) -> Gen
     """Send each share to an accelerator. The step fetches the next one while it waits for its own kernels."""
     ready: deque[Share] = deque()
 
-    copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+    copies = _Copies(device) if device.type == "cuda" else None
 
     def send(data: Any) -> Any:
-        return data if copies is None else map_tensors(partial(_start_copy, copies), data)
+        return data if copies is None else map_tensors(copies.start, data)
 
     def load_next() -> None:
         if not ready and (share := next(shares, None)) is not None:
@@ -56,7 +55,7 @@ def on_device(shares: Generator[Share, None, None], device: torch.device) -> Gen
         load_next()
         while ready:
             if copies is not None:
-                torch.cuda.current_stream(device).wait_stream(copies)
+                copies.join()
             # Only now, since a batch's own `to` may compute with the tensors that were on their way.
             share = ready.popleft()
             arrived = [each._replace(data=to_device(each.data, device)) for each in share.micro_batches]
@@ -64,15 +63,26 @@ def on_device(shares: Generator[Share, None, None], device: torch.device) -> Gen
             load_next()
 
 
-def _start_copy(copies: torch.cuda.Stream, tensor: torch.Tensor) -> torch.Tensor:
+class _Copies:
     """A copy from pinned memory lets the host go on. On a stream of its own, it lets the GPU go on too."""
-    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
-        return tensor
-    # `pin_memory` copies into the same strides, and cannot write to the one place that an expanded axis has.
-    pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
-    if tensor.nbytes < _LARGE_BYTES:
-        return pinned
-    with torch.cuda.stream(copies):
-        copy = pinned.to(copies.device, non_blocking=True)
-    copy.record_stream(torch.cuda.current_stream(copies.device))
-    return copy
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream, self._are_pending = device, torch.cuda.Stream(device), False
+
+    def start(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+            return tensor
+        # `pin_memory` copies into the same strides, and cannot write to the one place that an expanded axis has.
+        pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+        if tensor.nbytes < _LARGE_BYTES:
+            return pinned
+        with torch.cuda.stream(self._stream):
+            copy = pinned.to(self._device, non_blocking=True)
+        copy.record_stream(torch.cuda.current_stream(self._device))
+        self._are_pending = True
+        return copy
+
+    def join(self) -> None:
+        if self._are_pending:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+            self._are_pending = False

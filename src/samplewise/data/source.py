@@ -89,6 +89,8 @@ class Reader:
     """What "auto" stands for."""
     room: int = 0
     """How many bytes of data may stay on the device."""
+    has_callbacks: bool = True
+    """Whether code of the user's runs between epochs, which may change the data in ways that leave no mark."""
 
     def takes(self, number: int) -> bool:
         return number % self.workers.count == self.workers.rank

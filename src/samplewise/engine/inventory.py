@@ -1,8 +1,8 @@
 """Which tensors a run has. The user's code may change that between any two steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,11 +44,15 @@ class Inventory:
         trained = {parameter for learner in self._learners for parameter in learner.parameters}
         return {name: each for name, each in self.parameters().items() if each in trained and each.requires_grad}
 
+    def members(self) -> Iterator[Any]:
+        """Return what the modules of the latest `refresh` now hold: parameters, children, buffers, and None."""
+        return chain.from_iterable(map(methodcaller("values"), chain(self._tables, self._buffer_tables)))
+
     def _watch(self) -> None:
         # Held, so that no new module or parameter gets the id of an old one.
-        self._modules, self._parameters = [*self._model.modules()], [*self._model.parameters()]
-        self._tables = [table for module in self._modules for table in torch_private.member_tables(module)]
-        self._buffer_tables = [*map(torch_private.buffer_table, self._modules)]
+        self.modules, self._parameters = [*self._model.modules()], [*self._model.parameters()]
+        self._tables = [table for module in self.modules for table in torch_private.member_tables(module)]
+        self._buffer_tables = [*map(torch_private.buffer_table, self.modules)]
         self._known = self._fingerprint()
 
     def _fingerprint(self) -> tuple[Any, ...]:

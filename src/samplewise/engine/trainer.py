@@ -9,16 +9,16 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from samplewise import seeds
+from samplewise import capture, seeds
 from samplewise.clock import Clock, Span, parse_limits
 from samplewise.data.iterables import as_micro_batch, as_source
 from samplewise.data.source import check_size
 from samplewise.engine.context import Context
 from samplewise.engine.cuda import layout, recurrent
-from samplewise.engine.cuda import update as cuda
 from samplewise.engine.cuda.failures import explaining_errors
 from samplewise.engine.cuda.graphs import Capturing
 from samplewise.engine.cuda.memory import DeviceMemory
+from samplewise.engine.cuda.update import CudaUpdate
 from samplewise.engine.evaluation.average import MovingAverage
 from samplewise.engine.evaluation.goals import Goal
 from samplewise.engine.evaluation.scoring import Evaluator, call_model, evaluation_mode
@@ -308,7 +308,7 @@ class Trainer:
         if compile == "max" and not strategy.talks_during_passes:
             layout.put_channels_last(model, device)
         inventory = Inventory(model, learners, strategy)
-        if device.type in cuda.DEVICES:
+        if device.type in capture.DEVICES:
             inventory.watchers.append(recurrent.guard_recurrent_layers(model))
         has_graphs = compile in ("graphs", "max")
         memory = DeviceMemory(device, strategy, inventory, learners, seeder, has_graphs, keeps_data=compile == "max")
@@ -326,8 +326,8 @@ class Trainer:
             return function
 
         build: Callable[..., Update] = Update
-        if self.device.type in cuda.DEVICES:
-            build = partial(cuda.CudaUpdate, capturing=_CAPTURING[compile], unread=[])
+        if self.device.type in capture.DEVICES:
+            build = partial(CudaUpdate, capturing=_CAPTURING[compile], unread=[])
         objectives = [Objective(each.objective, self.model, self._precision.autocast, compiled) for each in phases]
         parts = zip(phases, learners, objectives, strict=True)
         return [build(self._context, number, *each, self._precision.loss_scale) for number, each in enumerate(parts)]
@@ -344,7 +344,7 @@ class Trainer:
         context, state, step = self._context, self._state, self._step
         hooks = Hooks(callbacks, self, context, state)
         every = Span.parse(validate_every, "validate_every", wall_time=False, zero=False)
-        periods = [self._reports.every, every, *(period for period, _ in hooks.periods)]
+        periods = [self._reports.every, *[every] * (sets is not None), *(period for period, _ in hooks.periods)]
         agenda = Agenda(context, state, until, checkpoint_every, periods)
         validation = None
         if sets is not None:

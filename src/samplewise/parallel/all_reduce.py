@@ -37,15 +37,16 @@ class Buckets:
         self.views = [views[index] for index in range(len(tensors))]
 
     def fill(self, sources: Sequence[Tensor]) -> None:
-        self._copy(self.views, [source.detach() for source in sources])
+        self._copy(self.views, sources)
 
     def empty_into(self, targets: Sequence[Tensor]) -> None:
-        self._copy([target.detach() for target in targets], self.views)
+        self._copy(targets, self.views)
 
-    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+    def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         """Given tensors of several types at once, a GPU would copy each with a kernel of its own."""
-        for members in self.members:
-            torch_private.copy_([targets[k] for k in members], [sources[k] for k in members])
+        with torch.no_grad():
+            for members in self.members:
+                torch_private.copy_([targets[k] for k in members], [sources[k] for k in members])
 
 
 def view_like(tensor: Tensor, flat: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ So running statistics depend neither on the order of the micro-batches nor on wh
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from samplewise.parallel.workers import Workers
 from samplewise.tensors import is_continuous, is_ordinary, named_modules, summing_dtype
 
 _LOOKS_FOR_QUEUES = 4
+_form = attrgetter("shape", "dtype", "device")
 
 
 class Buffers:
@@ -30,10 +32,15 @@ class Buffers:
         self._has_shared = False
         self._tensors: list[Tensor] = []
         self._before = self._after = Buckets([])
+        self._forms = _forms([])
         self._changes: list[Tensor] = []
         self._looks_left = _LOOKS_FOR_QUEUES
         self._queue: tuple[str, int] | None = None
         """A buffer that a micro-batch has used as a queue, and that micro-batch's examples."""
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._slots]
 
     def named(self) -> dict[str, Tensor]:
         return dict(zip(self._slots, self.current(), strict=True))
@@ -51,8 +58,8 @@ class Buffers:
         if not (self._slots or self._tensors):
             return
         tensors = self.current()
-        if _forms(tensors) != _forms(self._before.views):
-            self._before, self._after = Buckets(tensors), Buckets(tensors)
+        if (forms := _forms(tensors)) != self._forms:
+            self._before, self._after, self._forms = Buckets(tensors), Buckets(tensors), forms
         self._tensors, self._changes, self._has_shared = tensors, [], has_shared
         self._before.fill(tensors)
 
@@ -147,7 +154,7 @@ class Buffers:
 
     def have_kept_their_form(self) -> bool:
         """Say whether all have the shapes, types and devices that `remember` saw."""
-        return _forms(self.current()) == _forms(self._after.views)
+        return _forms(self.current()) == self._forms
 
     def before_and_after(self) -> tuple[Buckets, Buckets]:
         """Return flat copies of the buffers as `remember` saw them, and as they are. They must have kept their form."""
@@ -161,6 +168,9 @@ class Buffers:
         if floats and self._workers.count > 1:
             torch_private.copy_(floats, average(floats, self._workers))
         self._workers.broadcast_([tensor for tensor in self.current() if not tensor.is_floating_point()])
+
+    def lie_on(self, device: torch.device) -> bool:
+        return all(flat.device.type == device.type for flat in self._before.flat)
 
     def _find(self) -> dict[str, tuple[dict[str, Tensor], str]]:
         kept = {id(value) for value in self._model.state_dict(keep_vars=True).values()}
@@ -263,7 +273,7 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 
 def _forms(tensors: Iterable[Tensor]) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
-    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+    return [*map(_form, tensors)]
 
 
 def _origin(before: Tensor) -> Tensor:

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from samplewise import seeds, torch_private
+from samplewise import capture, seeds, torch_private
+from samplewise.capture import CannotCapture
 from samplewise.data.source import MicroBatch
 from samplewise.engine.context import Context
-from samplewise.engine.cuda import capture
-from samplewise.engine.cuda.capture import CannotCapture
 from samplewise.engine.update.accumulation import Divisors
 from samplewise.engine.update.phase import Roster
 from samplewise.engine.update.precision import LossScale
@@ -27,6 +26,7 @@ from samplewise.tensors import Number, form_of, map_tensors, strangers_in, tenso
 _EAGER_RUNS = 3
 _MOST_GRAPHS = 64
 _MOST_RESETS = 16
+_NUMBERS = frozenset({bool, int, float})
 _MOVES = "something assigns to a tensor's .data, which a replay would not follow; write .data.copy_(...)"
 
 
@@ -155,16 +155,14 @@ class Graphs:
 
     def _follow_setting(self) -> None:
         """Drop the graphs if anything that they have built in has changed."""
-        model = self._context.model
         if (checked := (self._loss_scale.scale, *self._roster.learners)) == self._checked:
             return
         self._checked = checked
         self._parameters = [p for learner in self._roster.learners for p in learner.parameters if p.requires_grad]
         self._has_narrow_parameters = any(parameter.itemsize < 4 for parameter in self._parameters)
-        places = [*map(id, (*model.parameters(), *model.buffers()))]
-        options = [
-            [each for each in vars(module).values() if type(each) in (bool, int, float)] for module in model.modules()
-        ]
+        modules = self._context.inventory.modules
+        places = [*map(id, self._context.inventory.members())]
+        options = [each for module in modules for each in vars(module).values() if type(each) in _NUMBERS]
         if (setting := (self._loss_scale.scale, [*map(id, self._parameters)], places, options)) != self._setting:
             self._resets += bool(self._captured) and setting[0] == self._setting[0]
             self._setting = setting
@@ -187,8 +185,7 @@ class Graphs:
         self._hold()
 
     def _hold(self) -> None:
-        model = self._context.model
-        tensors = (*self._held, *model.parameters(), *self._parameters, *self._sums.values(), *_constants_of(model))
+        tensors = (*self._held, *self._parameters, *self._sums.values(), *_tensors_of(self._context.model))
         self._held = [each for each in dict.fromkeys(tensors) if each.layout is torch.strided]
         self._addresses = _addresses(self._held)
 
@@ -207,7 +204,7 @@ class Graphs:
         data, carried = map_tensors(Tensor.clone, (micro_batch.data, carried))
         self._sums |= {each: torch.zeros_like(each) for each in self._parameters if each not in self._sums}
         buffers, generators = [*model.buffers()], seeds.host_states()
-        constants = [each.detach() for each in _constants_of(model)]
+        constants = [each.detach() for each in _tensors_of(model) if not isinstance(each, nn.Parameter)]
         self._hold()
         self._pool = self._pool or capture.new_pool()
         with _unmoved(self._held), _without_gradients(self._parameters), capture.capturing(self._pool) as graph:
@@ -263,6 +260,9 @@ def _addresses(tensors: list[Tensor]) -> list[int]:
     return [*map(Tensor.data_ptr, tensors)]
 
 
-def _constants_of(model: nn.Module) -> list[Tensor]:
-    attributes = (each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor))
-    return [each for each in (*model.buffers(), *attributes) if not each.requires_grad]
+def _tensors_of(model: nn.Module) -> Iterator[Tensor]:
+    """Its parameters, its buffers, and the constants that it keeps as plain attributes."""
+    for module in model.modules():
+        yield from (each for each in vars(module).values() if isinstance(each, Tensor) and not each.requires_grad)
+        for table in (*torch_private.member_tables(module), torch_private.buffer_table(module)):
+            yield from (each for each in table.values() if isinstance(each, Tensor))

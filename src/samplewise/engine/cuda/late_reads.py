@@ -6,8 +6,10 @@ has that update's passes to work on. So schedules, schedulers and warnings see e
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import chain
 from typing import Any
 
@@ -29,9 +31,10 @@ def can_read_late(totals: Totals, work: Work, buffers: Buffers, carried: dict[in
         return False
     if work.needed is Needed.SAMPLES and any(isinstance(each, Tensor) for each in totals.samples()):
         return False
-    if any(strangers_in([totals.states, carried], device)) or form_of(totals.states) != form_of(carried):
+    states = [totals.states, carried]
+    if any(states) and (any(strangers_in(states, device)) or form_of(totals.states) != form_of(carried)):
         return False
-    return buffers.have_kept_their_form() and all(each.device.type == device.type for each in buffers.current())
+    return buffers.have_kept_their_form() and buffers.lie_on(device)
 
 
 class UnreadOutcome(Outcome):
@@ -50,7 +53,7 @@ class UnreadOutcome(Outcome):
         carried: dict[int, Any],
         device: torch.device,
     ) -> None:
-        self._totals, self._work, self._pieces, self._counted = totals, replace(work), pieces, divisors.counted
+        self._totals, self._work, self._counted = totals, replace(work), divisors.counted
         self._listeners: list[Callable[[Outcome], None]] = []
         self._conclusions: list[Callable[[bool], None]] = []
         samples, (weights, losses, counts) = totals.samples(), zip(*totals.loss_terms(), strict=True)
@@ -60,11 +63,11 @@ class UnreadOutcome(Outcome):
         count = _sum(counts)
         count = count.to(device, non_blocking=True) if isinstance(count, Tensor) else count
         # One number that is not finite makes their sum so.
-        is_finite = torch.as_tensor(_sum([*self._norms, *weights, *losses, count, *samples]), device=device).isfinite()
+        is_finite = _is_finite(torch.as_tensor(_sum([*self._norms, *weights, *losses, count, *samples]), device=device))
         self._buffer_check = _BufferCheck(buffers)
         self._is_finite = self._buffer_check.rewind_unless(is_finite)
         if isinstance(count, Tensor):
-            self._skip = (~self._is_finite | (count == 0)).float()
+            self._skip = (self._is_finite <= (count == 0)).float()
         else:
             self._skip = (~self._is_finite).float() if count else torch.ones((), device=device)
         self._factor: Number = 1.0
@@ -73,7 +76,7 @@ class UnreadOutcome(Outcome):
 
         old = iter(tensors_in(carried))
         states = map_tensors(lambda new: torch.where(self._is_finite, new, next(old)), totals.states)
-        self._arrival = start_reading([*totals.numbers(), *self._counted, *chain(*pieces), *self._buffer_check.flags])
+        self._arrival = start_reading([*self._norms, *totals.numbers(), *self._counted, *self._buffer_check.flags])
         known = math.nan if any(isinstance(each, Tensor) for each in samples) else sum(map(float, samples))
         super().__init__(work.size(Sums(totals.examples, known)), Sums(), states, None)
 
@@ -86,9 +89,8 @@ class UnreadOutcome(Outcome):
 
     def step(self, learners: Sequence[Learner]) -> None:
         for learner, norm in zip(learners, self._norms, strict=True):
-            conclude = learner.update_unless(
-                self._skip, self._work.clock, self.size, self._factor, (norm * self._factor).abs()
-            )
+            of_mean = norm if type(self._factor) is float and self._factor == 1 else (norm * self._factor).abs()
+            conclude = learner.update_unless(self._skip, self._work.clock, self.size, self._factor, of_mean)
             self._conclusions.append(conclude)
 
     def read(self) -> None:
@@ -99,7 +101,7 @@ class UnreadOutcome(Outcome):
         counts = [term.count for term in self.sums.means[LOSS]]
         if self._counted:
             verify_counts(self._counted, value, counts, self._work.clock)
-        norms = sum(math.hypot(*map(value, piece)) for piece in self._pieces)
+        norms = sum(map(value, self._norms))
         self.culprit = find_culprit(self.sums, norms, self._buffer_check.spoiled(value))
         for conclude in self._conclusions:
             conclude(self.culprit is None and any(counts))
@@ -111,19 +113,19 @@ class _BufferCheck:
     """Does what `Buffers.spoiled` does, on the device."""
 
     def __init__(self, buffers: Buffers) -> None:
-        self._buffers, self._names = buffers, [*buffers.named()]
+        self._buffers, self._names = buffers, buffers.names
         self._before, self._after = buffers.before_and_after()
         self._marks = [
-            (old.isfinite() & ~(new < math.inf), members)
+            (_is_finite(old) > (new < math.inf), members)
             for old, new, members in zip(self._before.flat, self._after.flat, self._before.members, strict=True)
             if old.is_floating_point()
         ]
-        self.flags = [torch.stack([mark.any() for mark, _ in self._marks]).any()] if self._marks else []
+        self.flags = [reduce(operator.or_, (mark.any() for mark, _ in self._marks))] if self._marks else []
         """Whether any buffer is spoiled, if any can be."""
 
     def rewind_unless(self, is_finite: Tensor) -> Tensor:
         """Return whether all else `is_finite`, and the buffers too."""
-        keeps = is_finite & ~self.flags[0] if self.flags else is_finite
+        keeps = is_finite > self.flags[0] if self.flags else is_finite
         for before, after in zip(self._before.flat, self._after.flat, strict=True):
             torch.where(keeps, after, before, out=after)
         self._buffers.assign(self._after)
@@ -141,3 +143,8 @@ def _sum(numbers: Sequence[Number]) -> Number:
     on_host = sum(each for each in numbers if not isinstance(each, Tensor))
     tensors = [each for each in numbers if isinstance(each, Tensor)]
     return packed(tensors).sum() + on_host if tensors else on_host
+
+
+def _is_finite(values: Tensor) -> Tensor:
+    """Launching a kernel costs more than running it, and `isfinite` takes four. For flags, `a > b` is `a & ~b`."""
+    return values.abs() < math.inf

@@ -18,8 +18,6 @@ from samplewise.learners.learner import Learner
 from samplewise.objective.calling import Objective, Output
 from samplewise.objective.totals import Totals
 
-DEVICES = ("cuda",)
-
 
 class CudaUpdate(Update):
     """`unread` holds the one outcome that the host has not waited for. All phases of a run share that list."""

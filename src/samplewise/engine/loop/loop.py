@@ -154,9 +154,7 @@ class Loop:
         if decision in (Decision.BEGIN_FORK, Decision.ROLL_BACK):  # a kill should not cost the change
             self._votes.requests |= SAVE
         callbacks = [*self.hooks.by_name.values()]
-        runs_user_code = (
-            source is None or bool(callbacks) or (self.validation is not None and self.validation.has_functions)
-        )
+        runs_user_code = source is None or self._has_callbacks()
         self.guards.check_start(
             state.clock, [each for each in callbacks if each.state_dict()], runs_user_code=runs_user_code
         )
@@ -222,7 +220,11 @@ class Loop:
                 course.micro_size = context.memory.find_micro_size(passes, source, trains=True)
             self._log.print(f"micro-batches of {course.micro_size:,}, the largest that fit when the run began")
         saved, room = tuple(self.state.user.parts.values()), context.memory.room_for_data()
-        return Reader(context.seeder.seed, context.workers, context.device, saved, course.micro_size, room)
+        seed, size = context.seeder.seed, course.micro_size
+        return Reader(seed, context.workers, context.device, saved, size, room, self._has_callbacks())
+
+    def _has_callbacks(self) -> bool:
+        return bool(self.hooks.by_name) or (self.validation is not None and self.validation.has_functions)
 
     def _finish_interrupted_validation(self) -> None:
         course = self.state.course

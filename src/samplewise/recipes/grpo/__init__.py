@@ -74,7 +74,8 @@ def train(run: sw.Run[Settings]) -> None:
             experience(settings, groups[start : start + size], padding(run.device))
             for start in range(0, len(groups), size)
         ]
-        _add_fixed_log_probs(settings, trainer, reference, micro_batches)
+        if reference is not None or settings.updates > 1:
+            _add_fixed_log_probs(settings, trainer, reference, micro_batches)
         for _ in range(settings.updates):
             trainer.step(*micro_batches)
     return None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import samplewise as sw
-from samplewise.engine.cuda import update as cuda
+from samplewise import capture
 from samplewise.integrations.huggingface.sampling.by_generate import by_generate
 from samplewise.integrations.huggingface.sampling.by_graph import by_graph
 from samplewise.integrations.huggingface.sampling.by_tree import by_tree
@@ -56,9 +56,9 @@ def sample(
     uniforms = np.stack([np.random.RandomState(divmod(key, 1 << 32)).random(rooms.max()) for key in keys])
     drawing = Drawing(uniforms, temperature, top_k, rooms, [*(end_tokens(model) if stop is None else stop)])
     with torch.no_grad(), in_eval_mode(model), ways_of(model).lean_layers.used(model):
-        if ways_of(model).takes_trees and model.device.type in ("cpu", *cuda.DEVICES):
+        if ways_of(model).takes_trees and model.device.type in ("cpu", *capture.DEVICES):
             with suppress(IndexError):  # the model's mask looks its tokens up in a table of the current pass
-                decode = by_graph if model.device.type in cuda.DEVICES else by_tree
+                decode = by_graph if model.device.type in capture.DEVICES else by_tree
                 decode(model, tokens, own_drawing := replace(drawing))
                 return own_drawing.in_groups(count)
         by_generate(model, tokens, drawing, limit)

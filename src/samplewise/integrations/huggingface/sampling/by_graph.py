@@ -14,12 +14,11 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from samplewise.engine.cuda import capture
+from samplewise import capture
 from samplewise.integrations.huggingface.attention import Layout, Mask, Scoring, as_bias
 from samplewise.integrations.huggingface.sampling.drawing import Drawing
 from samplewise.integrations.huggingface.sampling.prompts import prefill
 from samplewise.integrations.huggingface.ways import base_of, ways_of
-from samplewise.tensors import map_tensors
 
 # cuDNN plans its attention anew for each length.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -108,4 +107,8 @@ class _Step(Layout):
 
 class _OnHost(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        return function(*map_tensors(Tensor.cpu, arguments), **options or {})
+        return function(*_on_host(arguments), **options or {})
+
+
+def _on_host(value: Any) -> Any:
+    return tuple(map(_on_host, value)) if type(value) is tuple else value.cpu() if isinstance(value, Tensor) else value

@@ -122,7 +122,7 @@ class LanguageSettings(Grouping, AdamWSettings):
 
 def padding(device: torch.device) -> sw.pad:
     """For tokens and their labels. On a GPU, few lengths make few graphs."""
-    return sw.pad(0, -100, multiple=1 if device.type == "cpu" else 32)
+    return sw.pad(0, -100, multiple=1 if device.type == "cpu" else 64)
 
 
 class LanguageFacts(TypedDict):

@@ -10,6 +10,8 @@ import torch
 
 from samplewise import torch_private
 
+DEVICES = ("cuda",)
+
 
 class CannotCapture(Exception):
     """Says why, and names the cure."""
