@@ -84,11 +84,10 @@ def test_the_flags(tmp_path):
     assert "accuracy" in json.loads(cli("eval", tmp_path, "--json").out)
 
 
-def test_an_operation_without_a_deterministic_kernel_is_named(monkeypatch):
+def test_an_operation_without_a_deterministic_kernel_is_named():
     def objective(model, batch):
         return squared_error(model, batch) + torch.zeros(2).put_(torch.tensor([0]), torch.ones(1)).sum()
 
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     model = mlp()
     try:
         sw.setup(0, deterministic=True)

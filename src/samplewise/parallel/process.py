@@ -142,7 +142,6 @@ def exit_with_parent() -> None:
 
 
 def _use_deterministic_kernels() -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = False  # its timings choose other algorithms in each process
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

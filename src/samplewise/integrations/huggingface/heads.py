@@ -20,6 +20,7 @@ Score = Callable[[Tensor, slice], Tensor]
 _LOGIT_BYTES = {"cpu": 31 << 20}
 _LOGIT_BYTES_ELSEWHERE = 1 << 28
 _LOGITS_IN_CACHE = 1 << 19
+_LOGITS_IN_CACHE_ELSEWHERE = 1 << 23
 _FEWEST_TOKENS = 128
 
 
@@ -93,7 +94,9 @@ class _Picked(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor, keeps_slopes: bool) -> Tensor:
-        rows = max(torch.get_num_threads(), _LOGITS_IN_CACHE // logits.shape[1] if logits.is_cpu else len(logits))
+        rows = max(torch.get_num_threads(), _LOGITS_IN_CACHE // logits.shape[1])
+        if not logits.is_cpu:  # each row keeps one of a GPU's cores busy
+            rows = max(_FEWEST_TOKENS, _LOGITS_IN_CACHE_ELSEWHERE // logits.shape[1])
         values, slopes = [], torch.empty_like(logits if keeps_slopes else logits[:, :0])
         for some, own, own_slopes in zip(logits.split(rows), targets.split(rows), slopes.split(rows), strict=True):
             all_log_probs = wide(some).log_softmax(-1)
