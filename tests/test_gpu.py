@@ -181,8 +181,8 @@ def tiny_data(name, folder):
     """A machine with a GPU may lack a recipe's extras, and the libraries that write its data."""
     try:
         load_recipe(name)
-        if name == "ppo":
-            importlib.import_module("gymnasium")
+        if extra := {"ppo": "gymnasium", "forecast": "imagecodecs"}.get(name):
+            importlib.import_module(extra)
         return tiny.make(name, folder)
     except ModuleNotFoundError as error:
         pytest.skip(str(error))
