@@ -13,15 +13,16 @@ import torch
 
 LIMIT_SECONDS = 8 * 60
 HAS_GPU = torch.cuda.is_available()
-_SLOW_TESTS = "real_models or every_recipe or ctc or shard or two_workers"
+_SLOW_TESTS = "real_models or recipe or ctc or shard or two_workers"
 
 
 def tests(chosen):
     return ["pytest", "tests/test_gpu.py", "-v", "--tb=short", "-p", "no:cacheprovider", "-k", chosen]
 
 
-def timings(jobs, contenders):
-    return ["benchmarks.gpu", "--jobs", *jobs.split(), "--contenders", *contenders.split(), *["--toy"] * (not HAS_GPU)]
+def timings(jobs, contenders, at_once=1):
+    chosen = ["--jobs", *jobs.split(), "--contenders", *contenders.split(), "--at-once", str(at_once)]
+    return ["benchmarks.gpu", *chosen, *["--toy"] * (not HAS_GPU)]
 
 
 ALL_JOBS = "gpt2 resnet18 bert lora resnet50"
@@ -32,13 +33,14 @@ PARTS = {
     "limit": timings("gpt2 resnet18", "limit max"),
     "same-bits": tests("(real_models and not max) or ctc"),
     "limit-bert": timings("bert", "limit max expert"),
-    "limit-lora": timings("lora", "limit max"),
+    "limit-lora": timings("lora", "limit max expert", at_once=3),
     "limit-resnet50": timings("resnet50", "limit max"),
-    "recipes": tests("every_recipe"),
+    "recipes": tests("recipe"),
     "peers": timings(ALL_JOBS, "Lightning Trainer"),
     "same-bits-compiled": tests("real_models and max"),
     "rest": timings(ALL_JOBS, "Accelerate deterministic"),
-    "expert": timings("gpt2 resnet18 resnet50 lora", "expert"),
+    "expert": timings("gpt2 resnet18 resnet50", "expert"),
+    "reduce-overhead": timings("gpt2 resnet18 lora", "reduce-overhead"),
 }
 
 

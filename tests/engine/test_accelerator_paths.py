@@ -14,6 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import samplewise as sw
+from samplewise import capture
 from samplewise.data import prefetch
 from samplewise.data.examples import Columns
 from samplewise.data.source import Position, Reader
@@ -184,6 +185,25 @@ def test_the_run_its_log_and_its_warnings_are_those_of_a_step_that_waits(scenari
     for line, other in zip(logged(tmp_path / "late"), logged(tmp_path / "waits"), strict=True):
         assert line["clock"] == other["clock"]
         assert line["metrics"] == pytest.approx(other["metrics"], rel=1e-10)
+
+
+@pytest.mark.parametrize("scenario", [accumulation, two_denominators])
+def test_auto_replays_what_it_can_and_says_nothing(scenario, tmp_path, monkeypatch):
+    expected = run(scenario, tmp_path / "plain")
+    accelerator.imitate(monkeypatch)
+    assert run(scenario, tmp_path / "auto", "auto") == expected
+    assert (accelerator.Recording.replays > 10) == (scenario is accumulation)
+    assert_same(weights_of(tmp_path / "auto"), weights_of(tmp_path / "plain"))
+
+
+@pytest.mark.parametrize(
+    "obstacle", [(capture, "has_room", False), (torch, "are_deterministic_algorithms_enabled", True)]
+)
+def test_auto_yields_to_scarce_memory_and_to_deterministic_kernels(obstacle, tmp_path, monkeypatch):
+    accelerator.imitate(monkeypatch)
+    monkeypatch.setattr(*obstacle[:2], lambda *_: obstacle[2])
+    run(accumulation, tmp_path, "auto")
+    assert accelerator.Recording.replays == 0
 
 
 def test_the_scenarios_skip_for_a_loss_and_for_a_buffer(tmp_path):
