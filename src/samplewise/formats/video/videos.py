@@ -92,7 +92,7 @@ def _reason(error: Exception, path: Path) -> str:
 def _timed_frames(path: Path, video: Any, av: Any) -> Iterator[tuple[float, Any]]:
     """Yield each frame with the seconds for which it is shown."""
     stream = _main_stream(video, av)
-    limits.check_pixels(path, _pixels(stream))
+    limits.check_pixels(path, _area(stream))
     # PyAV has FFmpeg invent the time stamps that AVI lacks, and gets them wrong where frames are reordered.
     video.flags &= ~av.container.Flags.gen_pts.value
     may_jump = bool(video.format.flags & av.format.Flags.ts_discont.value)
@@ -138,10 +138,10 @@ def _main_stream(video: Any, av: Any) -> Any:
     streams = [each for each in video.streams.video if each.codec_context and not each.disposition & marks.attached_pic]
     if not streams:
         raise ValueError("it has no video stream")
-    return max(streams, key=lambda each: (bool(each.disposition & marks.default), _pixels(each)))
+    return max(streams, key=lambda each: (bool(each.disposition & marks.default), _area(each)))
 
 
-def _pixels(stream: Any) -> int:
+def _area(stream: Any) -> int:
     return int(stream.codec_context.width * stream.codec_context.height)
 
 
