@@ -61,7 +61,7 @@ class Settings(Flags):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
     """bf16 and fp16 train in mixed precision, fp16 with loss scaling. 'auto' is bf16 where the device computes it
     natively, and else fp32. A run keeps what it chose."""
-    compile: Literal["off", "auto", "on", "graphs", "max"] = "off"
+    compile: Literal["off", "on", "graphs", "max", "auto"] = "off"
     """'on' uses torch.compile, 'graphs' uses CUDA graphs, and 'max' uses both. 'auto' uses CUDA graphs where they
     work and there is memory to spare."""
     keep: int = field(default=3, metadata=MAY_CHANGE)

@@ -32,7 +32,7 @@ class LanguageSettings(Grouping, AdamWSettings):
     """One or more sources. Each is a file, a folder with train, valid and test files, or a URL such as s3://..."""
     batch: int = 8
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    compile: Literal["off", "auto", "on", "graphs", "max"] = "auto"
+    compile: Literal["off", "on", "graphs", "max", "auto"] = "auto"
     model: str = "distilbert/distilgpt2"
     """A name on the Hugging Face Hub, or a folder."""
     revision: str | None = None
