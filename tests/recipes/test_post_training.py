@@ -13,6 +13,7 @@ import samplewise as sw
 from samplewise.recipes import dpo, grpo
 from samplewise.recipes._shared.language import model as models
 from samplewise.recipes._shared.language.commands import opened
+from samplewise.recipes._shared.language.loading import padding
 from tests.manual import blocks
 from tests.parallel.forks import on_workers
 from tests.recipes import tiny
@@ -241,3 +242,10 @@ def test_each_recipe_starts_from_the_run_before(flags):
     assert scores("2")["baseline_loss"] == pytest.approx(np.log(2), abs=1e-4) != scores("2")["loss"]
     assert_same_bits(weights_of("3"), weights_of("2"))
     cli("export", "3")
+
+
+@pytest.mark.parametrize(("context", "width"), [(1024, 64), (40, 40), (None, 64)])
+def test_padding_for_a_gpu_stays_within_the_context(context, width):
+    config = SimpleNamespace(get_text_config=lambda: SimpleNamespace(max_position_embeddings=context))
+    tokens, _ = padding(torch.device("cuda"), config)([(torch.ones(39), torch.ones(39))])
+    assert tokens.shape == (1, width)

@@ -12,8 +12,8 @@ import samplewise as sw
 from samplewise.integrations.huggingface import log_probs
 from samplewise.recipes._shared.intervals import bounds, known
 from samplewise.recipes._shared.language.commands import PredictOptions, export, opened, predict, show
+from samplewise.recipes._shared.language.loading import padding
 from samplewise.recipes._shared.language.model import Reference, starting_model, trainer_of
-from samplewise.recipes._shared.language.settings import padding
 from samplewise.recipes.dpo.pairs import Pair, collate, pairs_of
 from samplewise.recipes.dpo.settings import Facts, Settings
 
@@ -29,8 +29,8 @@ def train(run: sw.Run[Settings]) -> None:
 
     model = starting_model(run, config, encoder)
     trainer = trainer_of(run, model, Preference(run, model), len(training) / settings.batch)
-    held_out = _batches(run, validation) if validation else None
-    run.fit(trainer, _batches(run, training), until=settings.schedule, validation=held_out)
+    held_out = _batches(run, config, validation) if validation else None
+    run.fit(trainer, _batches(run, config, training), until=settings.schedule, validation=held_out)
     return None
 
 
@@ -80,7 +80,7 @@ class Preference:
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     config, encoder = opened(run)
     pairs, groups = pairs_of(run, config, encoder).to_score()
-    batches, model = _batches(run, pairs), starting_model(run, config, encoder)
+    batches, model = _batches(run, config, pairs), starting_model(run, config, encoder)
     preference = Preference(run, model)
 
     def with_bounds(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -106,6 +106,6 @@ def _lead(values: Tensor) -> Tensor:
     return values[:, 0] - values[:, 1]
 
 
-def _batches(run: sw.Run[Settings], pairs: list[Pair]) -> sw.Batches:
+def _batches(run: sw.Run[Settings], config: Any, pairs: list[Pair]) -> sw.Batches:
     size = run.settings.per_pass(run.device, sum(pair.tokens for pair in pairs) / len(pairs))
-    return run.batches(pairs, micro_size=size, collate=partial(collate, padding(run.device)))
+    return run.batches(pairs, micro_size=size, collate=partial(collate, padding(run.device, config)))

@@ -11,8 +11,8 @@ from torch import Tensor
 import samplewise as sw
 from samplewise.integrations.huggingface import Encoded, log_probs
 from samplewise.recipes._shared.language.commands import PredictOptions, export, opened, predict, show
+from samplewise.recipes._shared.language.loading import padding
 from samplewise.recipes._shared.language.model import Reference, starting_model, trainer_of
-from samplewise.recipes._shared.language.settings import padding
 from samplewise.recipes.grpo.prompts import prompts_of
 from samplewise.recipes.grpo.rewards import Rewards
 from samplewise.recipes.grpo.rollouts import Group, Player
@@ -43,7 +43,7 @@ def train(run: sw.Run[Settings]) -> None:
     epoch = lru_cache(1)(lambda number: [batch.tolist() for batch in order.epoch(number, seed=settings.seed)])
     steps, answers = len(epoch(0)) * settings.updates, len(prompts) * settings.group * settings.updates
     trainer = trainer_of(run, model, partial(objective, settings), steps, epoch_size=answers)
-    workers = trainer.workers
+    workers, padded = trainer.workers, padding(run.device, config)
     player, size = Player(run, encoder, rewards, trainer), settings.fixed_micro_batch() or 1
     failure: sw.UserError | None = None
 
@@ -71,8 +71,7 @@ def train(run: sw.Run[Settings]) -> None:
             trainer.log.text("answers", _best_and_worst(groups[0]))
 
         micro_batches = [
-            experience(settings, groups[start : start + size], padding(run.device))
-            for start in range(0, len(groups), size)
+            experience(settings, groups[start : start + size], padded) for start in range(0, len(groups), size)
         ]
         if reference is not None or settings.updates > 1:
             _add_fixed_log_probs(settings, trainer, reference, micro_batches)

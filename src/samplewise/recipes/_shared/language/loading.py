@@ -1,11 +1,14 @@
 """A model's config and tokenizer, from the Hub or from a folder. No code of theirs is ever run."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import date
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import samplewise as sw
 from samplewise.errors import require
@@ -64,6 +67,11 @@ def longest_example(settings: LanguageSettings, config: Any) -> int | None:
             f"--max-length={settings.max_length} exceeds this model's context length; give at most {limit}"
         )
     return settings.max_length or limit
+
+
+def padding(device: torch.device, config: Any) -> sw.pad:
+    """For tokens and their labels. On a GPU, few lengths make few graphs, but none may exceed the model's context."""
+    return sw.pad(0, -100, multiple=1 if device.type == "cpu" else math.gcd(64, context_limit(config) or 0))
 
 
 def load_tokenizer(name: str, revision: str | None = None, flag: str = "--model") -> Any:

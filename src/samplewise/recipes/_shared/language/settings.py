@@ -120,11 +120,6 @@ class LanguageSettings(Grouping, AdamWSettings):
         return math.ceil(self.batch / passes)
 
 
-def padding(device: torch.device) -> sw.pad:
-    """For tokens and their labels. On a GPU, few lengths make few graphs."""
-    return sw.pad(0, -100, multiple=1 if device.type == "cpu" else 64)
-
-
 class LanguageFacts(TypedDict):
     chats: bool
     hold_outs: list[dict[str, Any]]
