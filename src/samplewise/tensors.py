@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from samplewise import torch_private
 Number = Tensor | float
 Box = tuple[slice, ...]
 """A part of a tensor, with a start and a stop on every axis."""
+_form = attrgetter("shape", "dtype", "device")
 _READER = "samplewise_reader"
 
 
@@ -84,6 +85,10 @@ def count_examples(batch: Any) -> int | None:
     if isinstance(batch, tuple | list):
         return next((count for count in map(count_examples, batch) if count is not None), None)
     return len(batch) if hasattr(batch, "__len__") and not isinstance(batch, str) else None
+
+
+def forms(tensors: Iterable[Tensor]) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
+    return [*map(_form, tensors)]
 
 
 def form_of(nest: Any) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -408,6 +409,19 @@ def test_a_batch_moves_itself_only_after_its_copies_have_arrived(monkeypatch):
     shares = batches.for_training(Position(0, 0, 1), Reader(0, current_workers(), torch.device("cpu")), sw.Clock)
     next(prefetch.on_device(shares, torch.device("cuda")))
     assert events == ["start", "copies", "to"]
+
+
+def test_the_step_waits_once_for_a_large_copy_and_not_for_a_small_one(monkeypatch):
+    waits, pinned = [], SimpleNamespace(to=lambda *_, **__: SimpleNamespace(record_stream=id))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: "copies")
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(wait_stream=waits.append))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda _: pinned)
+    copies = prefetch._Copies(torch.device("cuda"))
+    for size, expected in (1, []), (1 << 20, ["copies"]), (1, ["copies"]):
+        copies.start(torch.ones(size))
+        copies.join()
+        assert waits == expected
 
 
 def test_a_packed_sequence_takes_its_indices_to_the_device():

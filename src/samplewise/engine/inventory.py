@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import chain
-from operator import attrgetter, methodcaller
+from operator import methodcaller
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from samplewise import torch_private
 from samplewise.learners.learner import Learner
 from samplewise.parallel.strategy import Strategy
-from samplewise.tensors import named_parameters
-
-_form = attrgetter("shape", "dtype", "device")
+from samplewise.tensors import forms, named_parameters
 
 
 class Inventory:
@@ -59,7 +57,7 @@ class Inventory:
         """Walking the modules again would cost a large model a millisecond at every `step`."""
         return (
             [*map(id, chain(*(table.values() for table in self._tables)))],
-            [*map(_form, self._parameters)],
+            forms(self._parameters),
             [name for table in self._buffer_tables for name, buffer in table.items() if buffer is not None],
             [[*map(id, group["params"])] for learner in self._learners for group in learner.optimizer.param_groups],
         )

@@ -5,8 +5,7 @@ So running statistics depend neither on the order of the micro-batches nor on wh
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +14,9 @@ from samplewise import torch_private
 from samplewise.errors import UserError
 from samplewise.parallel.all_reduce import Buckets, average
 from samplewise.parallel.workers import Workers
-from samplewise.tensors import is_continuous, is_ordinary, named_modules, summing_dtype
+from samplewise.tensors import forms, is_continuous, is_ordinary, named_modules, summing_dtype
 
 _LOOKS_FOR_QUEUES = 4
-_form = attrgetter("shape", "dtype", "device")
 
 
 class Buffers:
@@ -32,7 +30,7 @@ class Buffers:
         self._has_shared = False
         self._tensors: list[Tensor] = []
         self._before = self._after = Buckets([])
-        self._forms = _forms([])
+        self._forms = forms([])
         self._changes: list[Tensor] = []
         self._looks_left = _LOOKS_FOR_QUEUES
         self._queue: tuple[str, int] | None = None
@@ -58,8 +56,8 @@ class Buffers:
         if not (self._slots or self._tensors):
             return
         tensors = self.current()
-        if (forms := _forms(tensors)) != self._forms:
-            self._before, self._after, self._forms = Buckets(tensors), Buckets(tensors), forms
+        if (now := forms(tensors)) != self._forms:
+            self._before, self._after, self._forms = Buckets(tensors), Buckets(tensors), now
         self._tensors, self._changes, self._has_shared = tensors, [], has_shared
         self._before.fill(tensors)
 
@@ -154,7 +152,7 @@ class Buffers:
 
     def have_kept_their_form(self) -> bool:
         """Say whether all have the shapes, types and devices that `remember` saw."""
-        return _forms(self.current()) == self._forms
+        return forms(self.current()) == self._forms
 
     def before_and_after(self) -> tuple[Buckets, Buckets]:
         """Return flat copies of the buffers as `remember` saw them, and as they are. They must have kept their form."""
@@ -270,10 +268,6 @@ def _can_change(buffer: Tensor) -> bool:
 
 def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
-
-
-def _forms(tensors: Iterable[Tensor]) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
-    return [*map(_form, tensors)]
 
 
 def _origin(before: Tensor) -> Tensor:

@@ -15,11 +15,8 @@ from samplewise.integrations.huggingface.ways import base_of, ways_of
 
 
 def by_tree(model: Any, prompts: list[np.ndarray], drawing: Drawing) -> None:
-    (logits, lengths, layers), answers, room = (
-        prefill(model, prompts, shares=True),
-        len(drawing.rooms),
-        drawing.rooms.max(),
-    )
+    logits, lengths, layers = prefill(model, prompts, shares=True)
+    answers, room = len(drawing.rooms), drawing.rooms.max()
     caches = [[_cache(each, answers, room) for each in layers.pop(0)] for _ in range(len(layers))]
     # Packing costs more than a few steps save.
     with ways_of(model).lean_layers.packed(model, answers) if room > 16 else nullcontext():
