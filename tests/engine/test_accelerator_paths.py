@@ -207,6 +207,14 @@ def test_auto_yields_to_scarce_memory_and_to_deterministic_kernels(obstacle, tmp
     assert accelerator.Recording.replays == 0
 
 
+def test_auto_asks_only_once_for_memory_that_is_not_there(tmp_path, monkeypatch):
+    accelerator.imitate(monkeypatch)
+    asked = []
+    monkeypatch.setattr(capture, "has_room", asked.append)
+    run(accumulation, tmp_path, "auto")
+    assert len(asked) == 1
+
+
 def test_the_scenarios_skip_for_a_loss_and_for_a_buffer(tmp_path):
     said = " ".join(run(dropout_and_batch_norm, tmp_path / "first"))
     assert "the loss is not finite" in said and "the buffer 1.running_var is not finite" in said

@@ -15,8 +15,8 @@ from samplewise.data.iterables import as_micro_batch, as_source
 from samplewise.data.source import check_size
 from samplewise.engine.context import Context
 from samplewise.engine.cuda import layout, recurrent
+from samplewise.engine.cuda.capturing import Capturing
 from samplewise.engine.cuda.failures import explaining_errors
-from samplewise.engine.cuda.graphs import Capturing
 from samplewise.engine.cuda.memory import DeviceMemory
 from samplewise.engine.cuda.update import CudaUpdate
 from samplewise.engine.evaluation.average import MovingAverage

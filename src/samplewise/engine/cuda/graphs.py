@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +13,12 @@ from samplewise import capture, seeds, torch_private
 from samplewise.capture import CannotCapture
 from samplewise.data.source import MicroBatch
 from samplewise.engine.context import Context
+from samplewise.engine.cuda.capturing import Capturing
 from samplewise.engine.update.accumulation import Divisors
 from samplewise.engine.update.phase import Roster
 from samplewise.engine.update.precision import LossScale
 from samplewise.engine.update.work import Work
-from samplewise.errors import UserError, warn
+from samplewise.errors import UserError
 from samplewise.objective.calling import Objective, Output
 from samplewise.tensors import Number, form_of, map_tensors, strangers_in, tensors_in
 
@@ -28,17 +28,6 @@ _MOST_GRAPHS = 64
 _MOST_RESETS = 16
 _NUMBERS = frozenset({bool, int, float})
 _MOVES = "something assigns to a tensor's .data, which a replay would not follow; write .data.copy_(...)"
-
-
-class Capturing(Enum):
-    """Which passes become CUDA graphs."""
-
-    NONE = auto()
-    WHOLE_BATCHES = auto()
-    """Those of a batch that is not split. One that cannot be captured is an error."""
-    ALL_THAT_CAN = auto()
-    WHERE_HARMLESS = auto()
-    """Those that can, if that costs no scarce memory, no overlap of communication and no promise. It never warns."""
 
 
 @dataclass(slots=True)
@@ -79,6 +68,7 @@ class Graphs:
         self._loss_scale, self._capturing, self._insists = loss_scale, capturing, capturing is Capturing.WHOLE_BATCHES
         self._seen: Counter[Hashable] = Counter()
         self._captured: dict[Hashable, Captured] = {}
+        self._most_graphs = _MOST_GRAPHS
         self._sums: dict[Tensor, Tensor] = {}
         self._parameters: list[Tensor] = []
         self._held: list[Tensor] = []
@@ -137,11 +127,12 @@ class Graphs:
         key = form_of((micro_batch.data, carried)), micro_batch.examples, self._divisors.provisional, is_first
         if key in self._captured or self._is_off:
             return self._captured.get(key)
-        if len(self._captured) >= _MOST_GRAPHS or self._seen[key] < _EAGER_RUNS:
+        if len(self._captured) >= self._most_graphs or self._seen[key] < _EAGER_RUNS:
             if key in self._seen or len(self._seen) < 16 * _MOST_GRAPHS:
                 self._seen[key] += 1
             return None
-        if self._capturing is Capturing.WHERE_HARMLESS and not capture.has_room(self._context.device):
+        if not self._capturing.affords_graph(self._context.device):
+            self._most_graphs = len(self._captured)  # asking the driver again at every pass would slow them all
             return None
         try:
             self._captured[key] = self._capture(micro_batch, carried, work, is_first)
@@ -177,11 +168,11 @@ class Graphs:
             self._resets += bool(self._captured)
             self._start_over()
             if self._moves > _EAGER_RUNS or self._resets > _MOST_RESETS:
-                self._give_up(_MOVES, always_says=True)
+                self._give_up(_MOVES, is_surprise=True)
 
     def _start_over(self) -> None:
         self._seen, self._captured, self._sums, self._pool = Counter(), {}, {}, None
-        self._held = []
+        self._held, self._most_graphs = [], _MOST_GRAPHS
         self._hold()
 
     def _hold(self) -> None:
@@ -223,11 +214,9 @@ class Graphs:
         outputs = [(1.0, 0.0, count) for count in output.counts()], output.samples, output.means, output.state
         return Captured(graph, tensors_in((data, carried)), outputs, used, constants)
 
-    def _give_up(self, reason: str, *, always_says: bool = False) -> None:
+    def _give_up(self, reason: str, *, is_surprise: bool = False) -> None:
         self._is_off, self._captured, self._sums, self._held = True, {}, {}, []
-        says = self._capturing is Capturing.ALL_THAT_CAN or (always_says and self._insists)
-        if says and self._context.workers.is_leader:
-            warn(f"the objective runs without CUDA graphs, because {reason}")
+        self._capturing.excuse(self._context, reason, is_surprise=is_surprise)
 
 
 @contextmanager

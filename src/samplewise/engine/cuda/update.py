@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from samplewise.data.source import MicroBatch
 from samplewise.engine.context import Context
-from samplewise.engine.cuda.graphs import Capturing, Graphs
+from samplewise.engine.cuda.capturing import Capturing
+from samplewise.engine.cuda.graphs import Graphs
 from samplewise.engine.cuda.late_reads import UnreadOutcome, can_read_late
 from samplewise.engine.update.exchange import Agreement
 from samplewise.engine.update.phase import Phase
 from samplewise.engine.update.precision import LossScale
 from samplewise.engine.update.update import Norms, Update
 from samplewise.engine.update.work import Outcome, Retry, Work
-from samplewise.errors import warn
 from samplewise.learners.learner import Learner
 from samplewise.objective.calling import Objective, Output
 from samplewise.objective.totals import Totals
@@ -39,16 +37,10 @@ class CudaUpdate(Update):
         # A repetition that is skipped would have to fall back on the state of the one before.
         repeats_state = phase.repeat > 1 and objective.takes_state
         self._may_read_late = not (context.strategy.always_splits or loss_scale.is_used or repeats_state)
-        self._graphs: Graphs | None = None
-        # A capture may take another path through the model than a plain pass, and round differently.
-        may_harm = context.workers.count > 1 or torch.are_deterministic_algorithms_enabled()
-        if capturing is Capturing.NONE or (capturing is Capturing.WHERE_HARMLESS and may_harm):
-            return
-        if not (objective.is_coupled or context.strategy.talks_during_passes):
+        self._graphs = None
+        if capturing.is_possible(context, objective):
             self._graphs = Graphs(context, objective, self._roster, self._divisors, loss_scale, capturing)
             self._forward = self._replay
-        elif capturing is Capturing.ALL_THAT_CAN and context.workers.is_leader:
-            warn("the objective runs without CUDA graphs, because the workers communicate during its passes")
 
     def refresh(self) -> None:
         super().refresh()

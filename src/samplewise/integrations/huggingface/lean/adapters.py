@@ -6,6 +6,7 @@ each call, and gets a gradient for all of its rows.
 
 import sys
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
@@ -28,17 +29,24 @@ def lean_lora(layer: Any) -> Forward | None:
         return None
     [name], base = layer.active_adapters, layer.base_layer
     down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-    weights = weight_of(base).T, base.bias, down.weight.T, up.weight.T, layer.scaling[name]
+    weight, bias, scale = weight_of(base).T, base.bias, layer.scaling[name]
+    factors = down.weight.T, up.weight.T
+
+    @cache
+    def narrow_factors() -> list[Tensor]:
+        """Decoding calls the layer for each token."""
+        return [each.to(weight.dtype) for each in factors]
 
     def forward(inputs: Tensor) -> Tensor:
-        rows = inputs.reshape(-1, inputs.shape[-1]).to(weights[0].dtype)
-        result: Tensor = _Lora.apply(rows, *weights)  # type: ignore[no-untyped-call]
+        rows = inputs.reshape(-1, inputs.shape[-1]).to(weight.dtype)
+        used = factors if torch.is_grad_enabled() else narrow_factors()
+        result: Tensor = _Lora.apply(rows, weight, bias, *used, scale)  # type: ignore[no-untyped-call]
         return result.view(*inputs.shape[:-1], -1)
 
     def with_dropout(inputs: Tensor) -> Tensor:
-        rows = inputs.reshape(-1, inputs.shape[-1]).to(weights[0].dtype)
+        rows = inputs.reshape(-1, inputs.shape[-1]).to(weight.dtype)
         low = dropout(rows) @ down.weight.T.to(rows.dtype)
-        result = _plus_adapter(rows, *weights[:2], low, up.weight.T.to(rows.dtype), layer.scaling[name])
+        result = _plus_adapter(rows, weight, bias, low, up.weight.T.to(rows.dtype), scale)
         return result.view(*inputs.shape[:-1], -1)
 
     return with_dropout if drops(layer) else forward
