@@ -60,7 +60,7 @@ JOBS = {
         20,
         "--batch 32 --head crf --model lstm --layers 4 --width 128 --channels 64 --stride 3 --window 384",
         "{inputs} --out {out}.fastq",
-        newer="--activation silu --no-residual",
+        newer="--activation silu --no-residual --state-bases 3",
     ),
     "word-lm": Job(
         "ptb", 40, "--batch 20 --window 35 --layers 2 --width 200 --draws 512", "{inputs}/lines.txt --out {out}.csv"

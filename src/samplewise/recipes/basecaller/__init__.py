@@ -106,7 +106,7 @@ def train(run: sw.Run[Any]) -> None:
     if "model_json" in run.given and settings.model_json is not None:
         run.remember(model_json=read_model_json(settings.model_json))
 
-    share, simulator = simulation(settings, parts, window, normalisation)
+    share, simulator = simulation(run, parts, window, normalisation)
     run.remember(simulated=share, simulator=simulator and simulator.fingerprint)
     if simulator is not None:
         windows = Mixture(windows, simulator, share)

@@ -19,6 +19,7 @@ from samplewise.formats.nanopore.sequences import read_fasta
 from samplewise.formats.nanopore.signals import read_signals
 from samplewise.formats.paths import files_under
 from samplewise.recipes._shared.splits import Pool, Rows, picked
+from samplewise.recipes.basecaller.borrowing import CLOSEST, LOOSE
 from samplewise.recipes.basecaller.normalisation import NORMALISATIONS, Normalisation
 from samplewise.recipes.basecaller.settings import SIMULATED, Settings
 from samplewise.recipes.basecaller.simulator import Simulator
@@ -111,8 +112,9 @@ def fit_their_frames(bases: Tensor, lengths: Tensor, frames: Any, *, is_crf: boo
 
 
 def simulation(
-    settings: Any, parts: layout.Parts, window: int, normalisation: Normalisation
+    run: sw.Run[Any], parts: layout.Parts, window: int, normalisation: Normalisation
 ) -> tuple[float, Simulator | None]:
+    settings = run.settings
     is_asked_for = settings.simulated or settings.genome or settings.pore_model
     if settings.simulated == 0 or settings.rna:
         return 0.0, None
@@ -128,7 +130,9 @@ def simulation(
     held_out = [*_labels(parts.valid), *_labels(parts.test)]
     if (references := layout.references_of(settings.data)) is not None:
         held_out += read_fasta(references).values()
-    return settings.simulated or SIMULATED, Simulator(pore_model, genome, held_out, parts.train, window, normalisation)
+    borrowing = CLOSEST if run.facts.get("borrows_closest") else LOOSE
+    simulator = Simulator(pore_model, genome, held_out, parts.train, window, normalisation, borrowing)
+    return settings.simulated or SIMULATED, simulator
 
 
 def _labels(part: layout.Part) -> Iterator[np.ndarray]:

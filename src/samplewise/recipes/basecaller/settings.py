@@ -15,15 +15,15 @@ _PRESETS: dict[str | None, dict[str, Any]] = {
     "fast": {
         "head": "crf",
         "model": "lstm",
-        "layers": 4,
-        "width": 128,
+        "layers": 3,
+        "width": 96,
         "channels": 64,
         "stride": 3,
         "window": 384,
         "batch": 32,
         "optimizer": "muon",
         "decay": "linear",
-        "schedule": "30000 steps",
+        "schedule": "34000 steps",
         "max_grad_norm": 50.0,
         "focal_gamma": 0.0,
     },
@@ -43,7 +43,7 @@ _PRESETS: dict[str | None, dict[str, Any]] = {
     },
 }
 _RATES = RATES | {
-    "muon": 5e-3,
+    "muon": 4e-3,
     "adam": 4e-3,
     "adamw": 4e-3,
     "nesterov": 1e-4,
@@ -66,7 +66,7 @@ class Settings(RecipeSettings):
     """
 
     may_change = ("beam", "flow_cell", "sample_rate")
-    inherited = ("head", "state_bases", "activation", "residual")
+    inherited = ("head", "state_bases", "layers", "width", "activation", "residual")
     old_names: ClassVar = {"cell": "model", "clip": "max_grad_norm"}
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -124,7 +124,7 @@ class Settings(RecipeSettings):
     """The beam width of eval. 1 is greedy."""
     head: Literal["ctc", "crf"] | None = None
     """A CRF scores moves from one k-mer to the next, as in Bonito. CTC, Chiron's head, scores each frame alone."""
-    state_bases: int = 3
+    state_bases: int = 4
     """The bases in a CRF's state. Each one more makes the head four times as large."""
     bam: Path | None = None
     """The mapped calls of the raw reads in --data, with move tables: a BAM file or a folder. By default, in --data."""
@@ -216,4 +216,5 @@ class Facts(SplitFacts):
     normalisation: Literal["median", "range"]
     simulated: float
     simulator: str | None
+    borrows_closest: NotRequired[bool]
     model_json: NotRequired[dict[str, Any]]

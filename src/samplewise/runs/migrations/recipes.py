@@ -11,7 +11,7 @@ _SPLIT_BY_POSITION = {
 _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "flow": {"components": 1},
     "forecast": {"motion": "off"},
-    "basecaller": {"head": "ctc", "activation": "silu", "residual": False},
+    "basecaller": {"head": "ctc", "state_bases": 3, "activation": "silu", "residual": False},
     "group-activity": {"model": "recurrent"},
     "lyrics": {"model": "local"},
 }
@@ -52,7 +52,7 @@ def _llm(stored: Facts) -> Facts:
 
 
 def _basecaller(stored: Facts) -> Facts:
-    return {"chemistries": [], "normalisation": "median"} | stored
+    return {"chemistries": [], "normalisation": "median", "borrows_closest": True} | stored
 
 
 def _images(stored: Facts) -> Facts:
