@@ -10,6 +10,7 @@ HEAD = 8192
 """The bytes that show a file's kind."""
 PARQUET, EXCEL, ZIP = "a Parquet table", "an Excel workbook", "a ZIP archive"
 LFS_POINTER, WEB_PAGE = "a Git LFS pointer", "a web page"
+LFS_SIGNATURE = b"version https://git-lfs"
 
 # What filetype does not know: the formats of data science, and what a failed download leaves.
 _SIGNATURES: dict[bytes | tuple[bytes, ...], str] = {
@@ -23,7 +24,7 @@ _SIGNATURES: dict[bytes | tuple[bytes, ...], str] = {
     b"BAM\x01": "a BAM file",
     (b"\x80\x02", b"\x80\x03", b"\x80\x04\x95", b"\x80\x05\x95"): "a Python pickle",
     b"\xd0\xcf\x11\xe0": "an old Office file (.xls or .doc)",
-    b"version https://git-lfs": LFS_POINTER,
+    LFS_SIGNATURE: LFS_POINTER,
     (b"<!DOCTYPE html", b"<!doctype html", b"<html"): WEB_PAGE,
 }
 _NAMES = {"xlsx": EXCEL, "zip": ZIP, "gz": "a gzip archive", "zst": "a Zstandard archive"}

@@ -10,7 +10,7 @@ import chardet
 
 from samplewise.errors import UserError
 from samplewise.formats import policy
-from samplewise.formats.kinds import HEAD, LFS_POINTER, kind_of
+from samplewise.formats.kinds import HEAD, LFS_POINTER, LFS_SIGNATURE, kind_of
 from samplewise.formats.packed import head_of, streamed, unpacked
 
 _WESTERN = "Windows-1252"
@@ -42,10 +42,10 @@ def read_lines(path: Path, *, normalize: bool = True, has_cells: bool = False) -
 
 def lines_or_errors(path: Path, *, normalize: bool = True, has_cells: bool = False) -> Iterator[str | UserError]:
     """Yield what `read_lines` does, but an error in place of each line that is no text, so that the rest is read."""
-    head, number = head_of(path, HEAD), 0
-    if kind_of(head) == LFS_POINTER:
+    head, number = head_of(path, _SAMPLE), 0
+    if head.startswith(LFS_SIGNATURE):
         raise UserError(f"{path} is {LFS_POINTER}, not the file itself; fetch that with 'git lfs pull'")
-    encoding, ending = _form(path, has_cells)
+    encoding, ending = _form(path, head, has_cells)
     with unpacked(path) as file, io.TextIOWrapper(file, encoding, "surrogateescape", ending) as lines:
         try:
             for number, line in enumerate(lines, 1):
@@ -63,7 +63,7 @@ def lines_or_errors(path: Path, *, normalize: bool = True, has_cells: bool = Fal
 
 def first_lines(path: Path, count: int, size: int = 1 << 20, *, has_cells: bool = False) -> list[str]:
     """Return up to `count` lines or `size` characters, for a look at the layout. Damage is not reported."""
-    (encoding, ending), found = _form(path, has_cells), list[str]()
+    (encoding, ending), found = _form(path, head_of(path, _SAMPLE), has_cells), list[str]()
     with streamed(path) as file, io.TextIOWrapper(file, encoding, "replace", ending) as lines:
         while len(found) < count and (line := lines.readline(size)):
             found.append(line.rstrip("\r\n").removeprefix("\ufeff").replace("\r", " "))
@@ -76,9 +76,9 @@ def read_text(path: Path, *, normalize: bool = True) -> str:
     return "".join(f"{line}\n" for line in read_lines(path, normalize=normalize))
 
 
-def _form(path: Path, has_cells: bool) -> tuple[str, str | None]:
+def _form(path: Path, sample: bytes, has_cells: bool) -> tuple[str, str | None]:
     """Return the `encoding` and the `newline` for `open`."""
-    sample, reading = head_of(path, _SAMPLE), policy.current()
+    reading = policy.current()
     encoding = _encoding(sample, reading.encoding).upper().removesuffix("-SIG")
     try:
         text = sample[:HEAD].decode(encoding, "replace")
@@ -114,7 +114,7 @@ def _mostly_ends_in_cr(text: str) -> bool:
 
 
 def _check_kind(path: Path, head: bytes) -> None:
-    if kind := kind_of(head):
+    if kind := kind_of(head[:HEAD]):
         raise UserError(f"{path} is {kind}, not text; unpack it, or save what it holds as text")
 
 

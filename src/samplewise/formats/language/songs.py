@@ -81,10 +81,13 @@ def _song_of(texts: Iterable[str], name: str, path: str) -> Song:
     return Song(name, joined(lines, [gap > usual for gap in gaps]))
 
 
-def read_songs(root: Path) -> dict[str, list[Song]]:
-    """Return the parts that `root` has, out of "train", "validation" and "test". With none, all songs are "train"."""
+def read_songs(root: Path, *, enough: str | None = None) -> dict[str, list[Song]]:
+    """Return the parts that `root` has, out of "train", "validation" and "test". With none, all songs are "train".
+
+    If the part that is `enough` has a folder of its own, no other is read.
+    """
     bad = BadItems("songs")
-    parts = _read_folders(root, bad) if paths.existing(root).is_dir() else _read_table(root, bad)
+    parts = _read_folders(root, bad, enough) if paths.existing(root).is_dir() else _read_table(root, bad)
     bad.settle(sum(map(len, parts.values())) + bad.count)
     if not (parts := {part: sorted(found) for part, found in parts.items() if found}):
         raise UserError(f"{root} holds no songs; add a row for each")
@@ -116,7 +119,7 @@ def _song_in(record: Record) -> Song:
     return song._replace(group=values.get("group", ""))
 
 
-def _read_folders(root: Path, bad: BadItems) -> dict[str, list[Song]]:
+def _read_folders(root: Path, bad: BadItems, enough: str | None) -> dict[str, list[Song]]:
     folders: dict[str, Path] = {}
     others = []
     for entry in filter(Path.is_dir, paths.entries(root)):
@@ -128,7 +131,11 @@ def _read_folders(root: Path, bad: BadItems) -> dict[str, list[Song]]:
     if folders and others:
         warn(f"{root}: left out the folders {others}, which are not train, valid or test folders")
     if folders:
-        return {part: _songs_under(folder, bad) for part, folder in folders.items()}
+        return {
+            part: _songs_under(folder, bad)
+            for part, folder in folders.items()
+            if part == enough or enough not in folders
+        }
     parts: dict[str, list[Song]] = defaultdict(list)
     for song in _songs_under(root, bad):  # the splits may lie deeper, as in rock/test
         parts[paths.part_of_folders(Path(song.name), Path()) or "train"].append(song)

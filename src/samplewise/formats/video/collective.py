@@ -39,6 +39,7 @@ TEST_SEQUENCES = frozenset(map(str, (5, 6, 7, 8, 9, 10, 11, 15, 16, 25, 28, 29))
 _COLUMNS = ("frame", "x1", "y1", "x2", "y2", "action", "social activity", "track id", "social group id")
 _OFFICIAL_COLUMNS = ("frame", "x", "y", "width", "height", "action", "pose")
 _KEY_STEP = 10
+_UNSEEN = (np.nan,) * 4
 _FOLDER = re.compile(r"seq([0-9]+)", re.IGNORECASE)
 _FILE = re.compile(r"(.+)_annotations\.txt", re.IGNORECASE)
 _LIST_COLUMNS = ("sequence", "frame", "group_activity", "split")
@@ -137,7 +138,7 @@ def _clips(path: Path, name: str, clip_list: _ClipList | None, window: Window, b
                 f"{clip_list.path}, line {listed[frame][0]}: {path} has nobody in frame {frame}; "
                 "correct the frame, or remove the line"
             )
-    tracks = {}
+    tracks: dict[int, dict[int | None, Box]] = {}
     for frame, people in frames.items():
         uses = Counter(person.track for person in people)
         tracks[frame] = {person.track: person.box for person in people if uses[person.track] == 1}
@@ -147,12 +148,10 @@ def _clips(path: Path, name: str, clip_list: _ClipList | None, window: Window, b
         keys = [key for key in keys if key % _KEY_STEP == 1]
     for key in keys:
         people = frames[key]
-        boxes = np.full((len(people), window.steps, 4), np.nan, np.float32)
-        for row, person in zip(boxes, people, strict=True):
-            row[window.key] = person.box
-            if person.track in tracks[key]:
-                for step, frame in enumerate(window.around(key)):
-                    row[step] = tracks.get(frame, {}).get(person.track, np.nan)
+        steps = [tracks.get(frame, {}) for frame in window.around(key)]
+        followed = (person.track if person.track in tracks[key] else None for person in people)
+        boxes = np.array([[step.get(track, _UNSEEN) for step in steps] for track in followed], np.float32)
+        boxes[:, window.key] = [person.box for person in people]
         actions = np.array([person.action for person in people])
         activity = commonest_activity(actions) if listed is None else listed.get(key, (0, UNKNOWN))[1]
         yield Clip(key, activity, np.array([person.track for person in people]), actions, boxes)

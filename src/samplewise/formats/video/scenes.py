@@ -111,9 +111,9 @@ class Line(NamedTuple):
 
     def real(self, index: int, meaning: str) -> float:
         text = self.fields[index]
-        if not _NUMBER.fullmatch(text) or not math.isfinite(float(text)):
+        if not _NUMBER.fullmatch(text) or not math.isfinite(value := float(text)):
             raise self.error(f"{self._name(index)} is {text!r:.40}; give {meaning} as a number, or remove the line")
-        return float(text)
+        return value
 
     def whole(self, index: int, meaning: str) -> int:
         value = self.real(index, meaning)

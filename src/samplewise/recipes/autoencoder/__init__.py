@@ -92,7 +92,7 @@ def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     test = noisy(run, parts_of(run).to_score())
     trainer, batches = run.evaluator(run.load(build_model(run)), objective_for(run.settings)), batches_of(run, test)
     queries, restored, corrupted = trainer.predict(
-        batches, lambda model, batch: (model(batch[0]), model.restore(batch[0]), batch[0].tolist())
+        batches, lambda model, batch: (vectors := model(batch[0]), model.restore(batch[0], vectors), batch[0].tolist())
     )
     inputs = [row[: row.index(END)] for row in corrupted]
     originals = [test.sentences[line][:-1].tolist() for line in range(len(test))]

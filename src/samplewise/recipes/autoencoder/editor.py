@@ -46,7 +46,7 @@ class Editor(nn.Module):
         logits = self.out(states)
         return logits[:, :, 0], logits[:, :, 1:]
 
-    def restore(self, sentences: Tensor) -> list[list[int]]:
+    def restore(self, sentences: Tensor, _embeddings: Tensor | None = None) -> list[list[int]]:
         swaps, gaps = self.edits(sentences)
         return filled(swapped_back(sentences, swaps), gaps)
 

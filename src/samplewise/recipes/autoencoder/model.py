@@ -95,9 +95,9 @@ class Autoencoder(nn.Module):
         states, after = self.decoder(self.look_up(previous) + self.hint(embeddings)[:, None], state)
         return self.out(states) + embeddings[:, None], after
 
-    def restore(self, sentences: Tensor) -> list[list[int]]:
+    def restore(self, sentences: Tensor, embeddings: Tensor | None = None) -> list[list[int]]:
         """Return the likeliest word at each step, up to the end of the sentence, or a bound that stops a loop."""
-        embeddings, state = self(sentences), None
+        embeddings, state = self(sentences) if embeddings is None else embeddings, None
         limits = 2 * (sentences != PAD).sum(1) + 10
         rows, words = torch.arange(len(sentences), device=sentences.device), torch.full_like(limits, START)
         written = sentences.new_full((len(sentences), int(limits.max())), END)

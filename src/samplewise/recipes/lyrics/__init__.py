@@ -18,6 +18,7 @@ from samplewise.formats.tables.predictions import write_predictions
 from samplewise.formats.tables.writing import check_table_name
 from samplewise.recipes._shared.baselines import strongest
 from samplewise.recipes._shared.dropout import with_fast_dropout
+from samplewise.recipes._shared.intervals import bounds, known
 from samplewise.recipes._shared.learners import build_learner
 from samplewise.recipes._shared.splits import (
     TEST_SHARE,
@@ -36,16 +37,20 @@ from samplewise.runs.migrations import splits as earlier
 __all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 
-def objective(model: Segmenter, batch: Batch) -> dict[str, Any]:
+def objective(model: Segmenter, batch: Batch, *, with_bounds: bool = False) -> dict[str, Any]:
     logits, gaps = model(batch.similarities, batch.features, batch.counts), batch.ends != NO_GAP
     predicted, actual = logits > 0, batch.ends == 1
     hits, claimed, real = (sw.mean(each, gaps) for each in (predicted & actual, predicted, actual))
-    return {
+    metrics = {
         "loss": sw.mean(F.binary_cross_entropy_with_logits(logits, actual.to(logits.dtype), reduction="none"), gaps),
         "precision": sw.derived(_share, hits, claimed),
         "recall": sw.derived(_share, hits, real),
         "f1": sw.f1(predicted, actual, gaps),
     }
+    if not with_bounds:
+        return metrics
+    twice_hits, marked = 2 * (predicted & actual).sum(1), (predicted & gaps).sum(1) + actual.sum(1)
+    return metrics | bounds("f1", twice_hits, marked, most=1)
 
 
 def _share(part: float, whole: float) -> float:
@@ -104,12 +109,6 @@ def pool_of(run: sw.Run[Settings], parts: dict[str, list[Song]]) -> Pool:
     return Pool(run, sw.HoldOut.keys("\n".join(song.lines()) for song in whole), cut_earlier, groups)
 
 
-def f1_interval(trainer: sw.Trainer, test: list[Song], settings: Settings) -> dict[str, float]:
-    pairs = list(zip(predicted_ends(trainer, test, settings), (song.ends() for song in test), strict=True))
-    hits = [2 * sum(map(min, predicted, actual)) for predicted, actual in pairs]
-    return sw.interval("f1", hits, [sum(predicted) + sum(actual) for predicted, actual in pairs], most=1)
-
-
 def _described(chosen: list[Song], is_given: bool) -> str:
     breaks = sum(sum(song.ends()) for song in chosen)
     return (
@@ -120,19 +119,20 @@ def _described(chosen: list[Song], is_given: bool) -> str:
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     settings, test = run.settings, held_out_songs(run)
     subsets = subsets_of(test, _given(settings.data), settings.subset)
-    trainer = run.evaluator(run.load(build_model(run)), objective)
+    trainer = run.evaluator(run.load(build_model(run)), partial(objective, with_bounds=True))
     batches, _ = by_length(test, settings)
     rules = rule_scores(test if settings.punctuation else list(map(bare, test)))
-    metrics = trainer.evaluate(batches) | f1_interval(trainer, test, settings) | strongest(rules) | {"songs": len(test)}
+    metrics = known(trainer.evaluate(batches)) | strongest(rules) | {"songs": len(test)}
     for subset, chosen in subsets.items():
-        scores = trainer.evaluate(by_length(chosen, settings)[0]) | {"songs": len(chosen)}
+        scores = known(trainer.evaluate(by_length(chosen, settings)[0])) | {"songs": len(chosen)}
         metrics |= {f"{subset}/{name}": value for name, value in scores.items() if name != "loss"}
     return metrics
 
 
 def held_out_songs(run: sw.Run[Settings]) -> list[Song]:
     """Return the split that `--split` names, or else the share of the training data that `train` kept out for it."""
-    parts, split = songs.read_songs(_given(run.settings.data)), run.settings.split
+    split = run.settings.split
+    parts = songs.read_songs(_given(run.settings.data), enough=None if split == "train" else split)
     if split != "train" and split in parts:
         return parts[split]
     whole = {"train": next(iter(parts.values()))} | parts
