@@ -75,10 +75,12 @@ def server(local, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "first"), [("0.parquet", 0), ("1.jsonl", 150), ("2.tar", 300)])
-def test_a_passing_error_is_retried(server, name, first):
+@pytest.mark.parametrize("faults", [[429, "breaks off"], [None, 500]])
+def test_a_passing_error_is_retried(server, name, first, faults):
+    """Blocks are read side by side, so one read may meet all the faults. A third would be warned of."""
     server.faults += [503, 503]
     shards = sw.Shards(f"{server.url}/{name}", id_of)
-    server.faults += [429, "breaks off", None, 500]
+    server.faults += faults
     assert flat(evaluated(sw.Batches(shards, 50))) == list(range(first, first + 150))
     assert not server.faults
 
