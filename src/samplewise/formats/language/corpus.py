@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +75,9 @@ class CorpusBuilder:
 
     def add(self, tokens: Iterable[str]) -> int:
         """Add a line, and return its length, without `<eos>`."""
-        self.tokens.extend(self.vocabulary.numbers_of(tokens))
+        rest = iter(tokens)
+        while piece := self.vocabulary.encode(islice(rest, _PIECE)):
+            self.tokens.fromlist(piece)
         length = len(self.tokens) - self.offsets[-1]
         self.tokens.fromlist(self.ending)
         self.offsets.append(len(self.tokens))

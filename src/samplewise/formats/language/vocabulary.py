@@ -1,7 +1,7 @@
 """The numbering of tokens that the text recipes share."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from pathlib import Path
 
@@ -75,10 +75,7 @@ class Vocabulary:
         return len(self.tokens)
 
     def encode(self, tokens: Iterable[str]) -> list[int]:
-        return list(self.numbers_of(tokens))
-
-    def numbers_of(self, tokens: Iterable[str]) -> Iterator[int]:
-        return map(self._in_text.get, tokens, repeat(self.unknown))
+        return list(map(self._in_text.get, tokens, repeat(self.unknown)))
 
     def decode(self, numbers: Iterable[int]) -> list[str]:
         return [self.tokens[number] for number in numbers]

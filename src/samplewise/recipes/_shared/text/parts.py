@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,31 +36,29 @@ class Text(NamedTuple):
 
 
 class _Reader(NamedTuple):
-    """Bad lines are passed over, unless a method `reports` them."""
+    """Only `check` reports bad lines. The other methods pass over them."""
 
     unit: Unit
     column: str | None
 
-    def lines(self, files: list[Path], *, reports: bool = False) -> Iterator[Iterable[str]]:
-        bad, good = BadItems("lines"), 0
-        for line in text_lines(files, bad, column=self.column, keep_blank=self.unit.keeps_blank_lines):
-            good += bool(line.text.strip())
-            yield self.unit.split(line.text)
-        if reports:
-            bad.settle(good + bad.count)
-
     def check(self, files: list[Path]) -> None:
-        deque(self.lines(files, reports=True), maxlen=0)
+        bad = BadItems("lines")
+        deque(bad.settled(text_lines(files, bad, column=self.column)), maxlen=0)
+
+    def lines(self, files: list[Path]) -> Iterator[Iterable[str]]:
+        lines = text_lines(files, BadItems("lines"), column=self.column, keep_blank=self.unit.keeps_blank_lines)
+        return (self.unit.split(line.text) for line in lines)
 
     def tokens(self, files: list[Path]) -> Iterator[str]:
         return chain.from_iterable(chain(line, [END]) for line in self.lines(files))
 
     def count(self, files: list[Path]) -> int:
-        return sum(1 + (len(line) if isinstance(line, Sized) else sum(1 for _ in line)) for line in self.lines(files))
+        return sum(1 for _ in self.tokens(files))
 
-    def numbers(self, files: list[Path], vocabulary: Vocabulary, *, reports: bool = False) -> np.ndarray:
+    def numbers(self, files: list[Path], vocabulary: Vocabulary) -> np.ndarray:
         builder = CorpusBuilder(vocabulary, end=True)
-        deque(map(builder.add, self.lines(files, reports=reports)), maxlen=0)
+        for line in self.lines(files):
+            builder.add(line)
         return builder.build().tokens
 
     def described(self, files: list[Path]) -> str:
@@ -116,10 +114,12 @@ def scored_text(run: sw.Run[Any], unit: Unit) -> np.ndarray:
     data, split, vocabulary = run.settings.data, run.settings.split, vocabulary_of(run)
     parts, reader = find_parts(data), _Reader(unit, text_column(run))
     if split != "train" and split in parts:
-        return _after_line_end(reader.numbers(parts[split], vocabulary, reports=True), vocabulary)
+        reader.check(parts[split])
+        return _after_line_end(reader.numbers(parts[split], vocabulary), vocabulary)
     if not (files := parts.get("train") or parts.get("all")):
         raise sw.UserError(f"{data} has no {split} text; give --data the file to score")
-    tokens = reader.numbers(files, vocabulary, reports=True)
+    reader.check(files)
+    tokens = reader.numbers(files, vocabulary)
     if not _is_training_text(tokens, run):
         if "data" not in run.given or "train" in parts or split != "test":
             raise sw.UserError(
