@@ -19,6 +19,11 @@ def _fresh_process():
     sw.setup(0, device="cpu")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes stay out of tests' names. Packed ones hold the time, and all test processes must collect the same names."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that the test processes end together."""
     slowest = ("test_check.py", "test_sharded.py", "test_splitting.py", "test_kill.py", "test_pretrained_examples.py")
