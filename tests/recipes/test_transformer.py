@@ -170,6 +170,24 @@ def test_predict_writes_a_line_for_each_line(trained, tmp_path, monkeypatch):
     assert output == "B A" and -1 < float(score) < 0
 
 
+def test_a_wide_beam_searches_fewer_lines_at_once(trained, monkeypatch):
+    shapes = []
+
+    def watched(model, sources, *args, **options):
+        shapes.append(sources.shape)
+        return beam_search(model, sources, *args, **options)
+
+    monkeypatch.setattr("samplewise.recipes.transformer.beam_search", watched)
+    lines, hypotheses = ["a b c"] * 600, {}
+    for beam in (4, 32):
+        shapes.clear()
+        assert cli("predict", trained, *lines, "--beam", beam).out == "C B A\n" * len(lines)
+        hypotheses[beam] = beam * max(rows for rows, _ in shapes)
+    assert hypotheses[32] <= hypotheses[4]
+    # One line alone is then more than a batch should hold.
+    assert cli("predict", trained, "a b c", "--beam", 3000).out == "C B A\n"
+
+
 def test_predict_tells_of_unknown_tokens_and_refuses_long_lines(trained):
     done = cli("predict", trained, "a b", "a zebra")
     assert len(done.out.splitlines()) == 2 and "argument 2, line 1: 'zebra' is not in the vocabulary" in done.err

@@ -215,5 +215,6 @@ def translate(
         ]
         return beam_search(model, sources, limits, beam=settings.beam, length_penalty=settings.length_penalty)
 
-    found: list[Hypothesis] = map_lines(trainer, encoded(lines, tokenizer.vocabulary, tokenizer.split_source), search)
+    corpus = encoded(lines, tokenizer.vocabulary, tokenizer.split_source)
+    found: list[Hypothesis] = map_lines(trainer, corpus, search, beam=settings.beam)
     return found

@@ -5,7 +5,6 @@ Each takes queries [..., width] and keys beside values [..., 2 * width], and ret
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -138,38 +137,38 @@ def _selected(rows: Tensor, indices: Tensor, used: int | None) -> Tensor:
 
 
 class Past:
-    """The keys and values of all tokens that each source's hypotheses have written, in one decoder layer.
+    """The keys and values of the tokens that each hypothesis has written, in one decoder layer.
 
-    None is copied when a hypothesis branches. Each query is shown only its own ancestors.
+    With one query a row, sums of products are as fast as a matrix product, and need no new kernel for each length.
     """
 
     def __init__(self, heads: int) -> None:
-        self._heads, self._count = heads, 0
-        self._written: Tensor | None = None  # [2, sources, heads, room, width / heads]
+        self._heads = heads
+        self._written: Tensor | None = None  # [time, hypotheses, 2 * width]
+        self.parents: Tensor | None = None
+        """The hypothesis that each of the next queries continues. By default, the one in its own place."""
 
-    def keep(self, sources: Tensor) -> None:
-        assert self._written is not None
-        self._written = self._written.index_select(1, sources)
-
-    def attend(self, hidden: Tensor, queries: Tensor, attended: Tensor) -> Tensor:
-        # In bfloat16, oneDNN would compile a kernel for each length.
-        new = by_head(attended, self._heads).to(wide_type(attended.dtype))
-        start, self._count = self._count, self._count + new.shape[3]
-        if self._written is None or self._count > self._written.shape[3]:
-            earlier, self._written = self._written, new.new_empty(*new.shape[:3], 2 * self._count, new.shape[4])
-            if earlier is not None:
-                self._written[:, :, :, :start] = earlier[:, :, :, :start]
-        self._written[:, :, :, start : self._count] = new
-        with torch.autocast(new.device.type, enabled=False):
-            return _as_one_row(hidden, queries.to(new.dtype), self._written[:, :, :, : self._count]).to(queries.dtype)
+    def __call__(self, queries: Tensor, attended: Tensor) -> Tensor:
+        before, new = self._written, attended.flatten(0, 1)
+        self._written = written = new.new_empty(1 if before is None else len(before) + 1, *new.shape)
+        if before is not None:
+            parents = torch.arange(len(new), device=new.device) if self.parents is None else self.parents
+            torch.index_select(before, 1, parents, out=written[:-1])
+        written[-1] = new
+        keys, values = written.unflatten(2, (2, self._heads, -1)).unbind(2)
+        scores = (keys * queries.view(keys.shape[1:])).sum(3, keepdim=True).to(wide_type(keys.dtype))
+        weights = (scores * keys.shape[3] ** -0.5).softmax(0).to(values.dtype)
+        mixed: Tensor = (weights * values).sum(0).view_as(queries)
+        return mixed
 
 
 def over_source(real: Tensor, heads: int) -> Attend:
-    return partial(_as_one_row, hiding(real.T.repeat_interleave(heads, 1)[:, :, None]))
-
-
-def _as_one_row(hidden: Tensor, queries: Tensor, attended: Tensor) -> Tensor:
     """A source's hypotheses are the queries of one row, and share its keys, which come `by_head`."""
-    split = queries.unflatten(2, (attended.shape[2], -1)).transpose(1, 2)
-    keys, values = attended.flatten(1, 2)
-    return mix(split.flatten(0, 1), keys, values, hidden).view_as(split).transpose(1, 2).flatten(2)
+    hidden = hiding(real.T.repeat_interleave(heads, 1)[:, :, None])
+
+    def attend(queries: Tensor, attended: Tensor) -> Tensor:
+        split = queries.unflatten(2, (heads, -1)).transpose(1, 2)
+        keys, values = attended.flatten(1, 2)
+        return mix(split.flatten(0, 1), keys, values, hidden).view_as(split).transpose(1, 2).flatten(2)
+
+    return attend

@@ -1,7 +1,6 @@
 """Beam search, a token at a time, on cached keys and values."""
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from samplewise.recipes._shared.kernels import mostly_unfinished, row_max
 from samplewise.recipes._shared.sentences.rows import END, PAD, START
-from samplewise.recipes.transformer.attention import Past, hiding, over_source
+from samplewise.recipes.transformer.attention import Past, over_source
 from samplewise.recipes.transformer.model import Transformer
 
 _FEW = 8
@@ -30,25 +29,19 @@ class Decoder:
         self._model, self._real, self._time = model, source != PAD, 0
         self._sources = model.sources_by_head(source)
         self._pasts = [Past(model.heads) for _ in self._sources]
-        self._hidden = torch.zeros(0, len(source), 1, device=source.device)
-        """[written tokens, sources, hypotheses]: minus infinity where a token is no ancestor."""
 
     def logits_after(self, tokens: Tensor) -> Tensor:
         """Add `tokens` [sources, hypotheses], and return [sources, hypotheses, vocabulary]."""
         model, self._time = self._model, self._time + 1
-        own = hiding(torch.eye(tokens.shape[1], dtype=torch.bool, device=tokens.device))
-        self._hidden = torch.cat([self._hidden, own[:, None].expand(-1, len(tokens), -1)])
-        hidden = self._hidden.repeat_interleave(model.heads, 1)
-        states, to_pasts = model.embed(tokens, self._time, -1), [partial(each.attend, hidden) for each in self._pasts]
-        return model.logits(model.decode(states, to_pasts, over_source(self._real, model.heads), self._sources))
+        states = model.embed(tokens, self._time, -1)
+        return model.logits(model.decode(states, self._pasts, over_source(self._real, model.heads), self._sources))
 
     def keep(self, sources: Tensor, parents: Tensor) -> None:
         """Go on with these sources. `parents` numbers the hypotheses that theirs continue, across all sources."""
         if len(sources) < len(self._real):
             self._real, self._sources = self._real[sources], [each.index_select(1, sources) for each in self._sources]
-            for past in self._pasts:
-                past.keep(sources)
-        self._hidden = self._hidden.flatten(1)[:, parents]
+        for past in self._pasts:
+            past.parents = parents.flatten()
 
 
 def beam_search(
