@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from torch.nn import functional as F
 
 import samplewise as sw
@@ -37,20 +38,26 @@ from samplewise.runs.migrations import splits as earlier
 __all__ = ["Facts", "PredictOptions", "Settings", "evaluate", "export", "predict", "train"]
 
 
-def objective(model: Segmenter, batch: Batch, *, with_bounds: bool = False) -> dict[str, Any]:
-    logits, gaps = model(batch.similarities, batch.features, batch.counts), batch.ends != NO_GAP
-    predicted, actual = logits > 0, batch.ends == 1
+def objective(model: Segmenter, batch: Batch) -> dict[str, Any]:
+    return _metrics(model(batch.similarities, batch.features, batch.counts), batch.ends)
+
+
+def _with_bounds(model: Segmenter, batch: Batch) -> dict[str, Any]:
+    logits = model(batch.similarities, batch.features, batch.counts)
+    predicted, actual = (logits > 0) & (batch.ends != NO_GAP), batch.ends == 1
+    twice_hits, marked = 2 * (predicted & actual).sum(1), predicted.sum(1) + actual.sum(1)
+    return _metrics(logits, batch.ends) | bounds("f1", twice_hits, marked, most=1)
+
+
+def _metrics(logits: Tensor, ends: Tensor) -> dict[str, Any]:
+    predicted, actual, gaps = logits > 0, ends == 1, ends != NO_GAP
     hits, claimed, real = (sw.mean(each, gaps) for each in (predicted & actual, predicted, actual))
-    metrics = {
+    return {
         "loss": sw.mean(F.binary_cross_entropy_with_logits(logits, actual.to(logits.dtype), reduction="none"), gaps),
         "precision": sw.derived(_share, hits, claimed),
         "recall": sw.derived(_share, hits, real),
         "f1": sw.f1(predicted, actual, gaps),
     }
-    if not with_bounds:
-        return metrics
-    twice_hits, marked = 2 * (predicted & actual).sum(1), (predicted & gaps).sum(1) + actual.sum(1)
-    return metrics | bounds("f1", twice_hits, marked, most=1)
 
 
 def _share(part: float, whole: float) -> float:
@@ -119,7 +126,7 @@ def _described(chosen: list[Song], is_given: bool) -> str:
 def evaluate(run: sw.Run[Settings]) -> dict[str, float]:
     settings, test = run.settings, held_out_songs(run)
     subsets = subsets_of(test, _given(settings.data), settings.subset)
-    trainer = run.evaluator(run.load(build_model(run)), partial(objective, with_bounds=True))
+    trainer = run.evaluator(run.load(build_model(run)), _with_bounds)
     batches, _ = by_length(test, settings)
     rules = rule_scores(test if settings.punctuation else list(map(bare, test)))
     metrics = known(trainer.evaluate(batches)) | strongest(rules) | {"songs": len(test)}
