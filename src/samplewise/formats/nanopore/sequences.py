@@ -42,13 +42,12 @@ def kmer_numbers(bases: np.ndarray, k: int) -> np.ndarray:
 
     >>> kmer_numbers(encode("AACT"), 2).tolist()
     [0, 1, 7]
+    >>> kmer_numbers(encode("AC"), 3).tolist()
+    []
     """
-    digits = (bases - 1) & 3
-    numbers = np.zeros(max(0, len(bases) - k + 1), np.int64)
-    for offset in range(k):
-        numbers <<= 2
-        numbers |= digits[offset : offset + len(numbers)]
-    return numbers
+    if len(bases) < k:  # `correlate` would swap its arguments
+        return np.zeros(0, np.int64)
+    return np.correlate((bases - 1) & 3, 4 ** np.arange(k - 1, -1, -1, dtype=np.int64))
 
 
 def read_fasta(path: Path) -> dict[str, np.ndarray]:

@@ -6,6 +6,8 @@ dwell time. Each effect is a sum over short words at fixed distances, fitted by 
 
 import numpy as np
 
+from samplewise.formats.nanopore.sequences import kmer_numbers
+
 BEHIND, AHEAD = 16, 14
 # The length of a word, and the first and last base that such words cover.
 _SPANS = ((2, -BEHIND, -8), (3, -8, AHEAD), (4, -6, 6), (6, -4, 4))
@@ -13,7 +15,6 @@ _LENGTHS, _ENDS = np.array([(size, end) for size, first, last in _SPANS for end 
 _ENTRIES = 4 ** int(_LENGTHS.max())
 _SHIFTS, _MASKS = 2 * (AHEAD - _ENDS[:, None]), 4 ** _LENGTHS[:, None] - 1
 _TABLE_STARTS = _ENTRIES * np.arange(len(_ENDS))[:, None]
-_PLACE_VALUES = 4 ** np.arange(BEHIND + AHEAD, -1, -1)
 _RIDGE = 300
 _SWEEPS = 6
 _SHARED = 0.1
@@ -24,7 +25,7 @@ _PLACES_AT_ONCE = 1 << 17
 def places_of(bases: np.ndarray) -> np.ndarray:
     """Give each base a number that spells its surroundings. Past one end, the other end stands in."""
     wrapped = bases.take(np.arange(-BEHIND, len(bases) + AHEAD), mode="wrap")
-    return np.correlate((wrapped - 1) & 3, _PLACE_VALUES)
+    return kmer_numbers(wrapped, BEHIND + 1 + AHEAD)
 
 
 class Surroundings:
